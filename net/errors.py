@@ -1,0 +1,13 @@
+"""The errors that ppomux raises on purpose. Its commands print them without a traceback."""
+
+
+class PpomuxError(Exception):
+    """Bad input or a failure outside ppomux. The message names the cause."""
+
+
+class ProtocolError(PpomuxError):
+    """The peer sent bytes that the protocol does not allow."""
+
+
+class ServerError(PpomuxError):
+    """A server cannot be reached, cannot start, or keeps failing."""

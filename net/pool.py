@@ -1,0 +1,235 @@
+"""Keeps many request-and-reply connections alive: deadlines, redialling, and restarting the servers we own."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from net.address import Address, resolve
+from net.errors import ServerError
+from net.mux import Connection, Mux
+from net.process import ServerProcess, tree_memory
+
+MAX_STRIKES = 10  # faults in a row on one link before the pool gives up
+FORGIVE_AFTER = 100  # good requests that clear a link's strikes
+START_TIMEOUT = 600.0  # seconds for a server's first answer: twenty official ones start slowly on few cores
+DIAL_TIMEOUT = 5.0
+STOP_GRACE = 2.0
+TICK = 0.05  # seconds between looks at deadlines and processes
+MEMORY_TICK = 1.0
+
+
+class Happened(Enum):
+    JOINED = auto()  # a new connection answered the greeting; the payload is its answer
+    REPLIED = auto()  # a request is complete; the payload is the answer to its last message
+    FAULT = auto()  # the link is down and will rejoin by itself; the payload says why
+
+
+@dataclass(slots=True, eq=False)
+class Link:
+    """One client's way to its server, through any number of connections."""
+
+    index: int
+    server: ServerProcess | Address
+    connection: Connection | None = None
+    joined: bool = False
+    awaited: int = 0  # answers still due
+    deadline: float = math.inf
+    wake_at: float = math.inf  # when to dial or, once connected, to greet
+    greeted_at: float = 0.0
+    strikes: int = 0
+    streak: int = 0
+
+    def __str__(self) -> str:
+        address = self.server if isinstance(self.server, Address) else self.server.address
+        return f"env {self.index} at {address}"
+
+
+class Pool:
+    """One link per entry of `servers`, each a process to run or the address of one that runs already.
+
+    Every message has exactly one answer. A fault raises `ServerError` while the links first join, and when it keeps
+    recurring; otherwise it is reported and mended.
+    """
+
+    def __init__(
+        self,
+        servers: Sequence[ServerProcess | Address],
+        *,
+        greeting: bytes,
+        max_frame: int,
+        timeout: float,
+        greeting_delay: float = 0.0,
+        memory_limit: int | None = None,
+        hint: str = "",
+    ) -> None:
+        numeric = {server: resolve(server) for server in servers if isinstance(server, Address)}
+        self.links = [Link(i, numeric[s] if isinstance(s, Address) else s) for i, s in enumerate(servers)]
+        self.processes = list(dict.fromkeys(server for server in servers if isinstance(server, ServerProcess)))
+        self.waited = 0.0  # seconds spent blocked in `poll`
+        self.on_tick: Callable[[], None] | None = None
+        self._greeting, self._greeting_delay = greeting, greeting_delay
+        self._timeout, self._memory_limit, self._hint = timeout, memory_limit, hint
+        self._mux = Mux(max_frame)
+        self._events: list[tuple[Happened, int, bytes]] = []
+        self._starting = True
+        self._slowest_join = 0.0
+        self._next_tick = self._next_memory_tick = 0.0
+
+    def start(self) -> list[bytes]:
+        """Start the servers, join every link, and return their answers to the greeting."""
+        for process in self.processes:
+            process.start()
+        for link in self.links:
+            self._dial(link)
+        answers: dict[int, bytes] = {}
+        while len(answers) < len(self.links):
+            answers.update((index, payload) for _, index, payload in self.poll(TICK))
+        self._starting = False
+        return [answers[link.index] for link in self.links]
+
+    def request(self, index: int, *messages: bytes, patience: float = 1.0) -> None:
+        """Send messages on a joined link. Each answer may take `patience` times the pool's timeout."""
+        link = self.links[index]
+        if link.connection:
+            link.awaited = len(messages)
+            link.deadline = time.monotonic() + patience * self._timeout
+            self._mux.send(link.connection, *messages)
+
+    def poll(self, timeout: float) -> list[tuple[Happened, int, bytes]]:
+        """Wait up to `timeout` seconds, and never longer than a tick, for something to happen."""
+        began = time.monotonic()
+        traffic = self._mux.poll(0 if self._events else min(timeout, TICK))
+        now = time.monotonic()
+        self.waited += now - began
+        for connection, payloads in traffic:
+            link = connection.owner
+            if link.connection is not connection:
+                continue  # its server was restarted earlier in this batch
+            if isinstance(payloads, str):
+                self.fail(link.index, payloads)
+            elif payloads:
+                self._answered(link, payloads, now)
+            else:
+                self._connected(link, now)
+        # Deadlines are judged only after reading, so a pause in this process is never blamed on a server.
+        if now >= self._next_tick:
+            self._next_tick = now + TICK
+            self._tick(began)
+        events, self._events = self._events, []
+        return events
+
+    def fail(self, index: int, reason: str, *, restart: bool = False) -> None:
+        """Give up a link's connection. Its server is restarted if asked, if it has died, or if no one shares it."""
+        link = self.links[index]
+        if link.connection is None:
+            return  # it is down already
+        server, victims = link.server, [link]
+        if isinstance(server, ServerProcess):
+            sharers = [other for other in self.links if other.server is server]
+            ended = server.exit_reason()
+            reason = ended or reason
+            restart = restart or bool(ended) or len(sharers) == 1
+            victims = sharers if restart else victims
+        if self._starting:
+            raise ServerError(self._start_failure(link, reason))
+        for victim in victims:
+            self._cut(victim, reason)
+        if link.strikes >= MAX_STRIKES:
+            raise ServerError(f"{link} failed {link.strikes} times in a row, last: {reason}{_log_of(server)}")
+        if restart and isinstance(server, ServerProcess):
+            server.start()
+
+    def forgive(self, index: int) -> None:
+        """The link has done useful work, so its earlier faults do not count as recurring."""
+        self.links[index].strikes = 0
+
+    def close(self) -> None:
+        self._mux.close()
+        for process in self.processes:
+            process.ask_to_stop()
+        deadline = time.monotonic() + STOP_GRACE
+        for process in self.processes:
+            process.stop(max(0.0, deadline - time.monotonic()))
+
+    def _start_failure(self, link: Link, reason: str) -> str:
+        if isinstance(link.server, ServerProcess):
+            return f"the server of {link} did not start: {reason}{_log_of(link.server)}"
+        if link.connection and link.connection.dialling:
+            return f"cannot reach {link.server}: {reason}"
+        return f"{link.server} did not accept env {link.index}: {reason}{self._hint}"
+
+    def _dial(self, link: Link) -> None:
+        if isinstance(link.server, ServerProcess) and not self._starting and link.server.exit_reason():
+            link.server.start()  # its connections closed a moment before it could be seen to have died
+        link.connection = self._mux.dial(link.server if isinstance(link.server, Address) else link.server.address)
+        link.connection.owner = link
+        link.wake_at, link.deadline = math.inf, time.monotonic() + DIAL_TIMEOUT
+
+    def _connected(self, link: Link, now: float) -> None:
+        if isinstance(link.server, Address) and self._greeting_delay:
+            link.wake_at, link.deadline = now + self._greeting_delay * (1 + link.strikes), math.inf
+        else:
+            self._greet(link, now)
+
+    def _greet(self, link: Link, now: float) -> None:
+        self.request(link.index, self._greeting)
+        link.greeted_at, link.wake_at = now, math.inf
+        if not self._starting:
+            link.deadline += 3 * self._slowest_join
+        elif isinstance(link.server, ServerProcess):
+            link.deadline += START_TIMEOUT
+
+    def _answered(self, link: Link, payloads: list[bytes], now: float) -> None:
+        link.awaited -= len(payloads)
+        if link.awaited < 0:
+            self.fail(link.index, "sent a message that nobody asked for")
+        elif link.awaited > 0:
+            link.deadline = max(link.deadline, now + self._timeout)
+        elif link.joined:
+            link.deadline = math.inf
+            link.streak += 1
+            if link.streak == FORGIVE_AFTER:
+                link.strikes = 0
+            self._events.append((Happened.REPLIED, link.index, payloads[-1]))
+        else:
+            link.joined, link.deadline = True, math.inf
+            if self._starting:
+                self._slowest_join = max(self._slowest_join, now - link.greeted_at)
+            self._events.append((Happened.JOINED, link.index, payloads[-1]))
+
+    def _cut(self, link: Link, reason: str) -> None:
+        if link.connection is None:
+            return
+        self._mux.drop(link.connection)
+        link.connection, link.joined, link.awaited, link.streak, link.deadline = None, False, 0, 0, math.inf
+        longest_wait = 30.0 if isinstance(link.server, Address) else 1.0  # a network may need time to heal
+        link.wake_at = time.monotonic() + min(longest_wait, 0.2 * (2**link.strikes - 1))
+        link.strikes += 1
+        self._events.append((Happened.FAULT, link.index, f"{link}: {reason}".encode()))
+
+    def _tick(self, now: float) -> None:
+        """`now` is a time before the last read: what was due by then and has not come is late."""
+        trouble = {process: reason for process in self.processes if (reason := process.exit_reason())}
+        if self._memory_limit and now >= self._next_memory_tick:
+            self._next_memory_tick = now + MEMORY_TICK
+            leaking = [process for process in self.processes if tree_memory(process.pid) > self._memory_limit]
+            trouble |= dict.fromkeys(leaking, "passed the server memory limit")
+        for link in self.links:
+            if link.connection and link.server in trouble:
+                self.fail(link.index, trouble.pop(link.server), restart=True)
+            elif now > link.deadline:
+                self.fail(link.index, "no answer in time", restart=True)
+            elif now >= link.wake_at:
+                if link.connection:
+                    self._greet(link, now)
+                else:
+                    self._dial(link)
+        if self.on_tick:
+            self.on_tick()
+
+
+def _log_of(server: ServerProcess | Address) -> str:
+    lines = server.last_lines() if isinstance(server, ServerProcess) else ""
+    return f"\nThe server's last log lines:\n{lines}" if lines else ""
