@@ -1,0 +1,47 @@
+"""What is learned: simulators behind sockets, as one Gymnasium vector env. Nothing here imports torch."""
+
+import gymnasium as gym
+
+from envs.driver import SimulatorError
+from envs.factory import make
+from envs.registry import register_task, set_defaults
+from envs.robocup.route import Route
+from envs.robocup.stand import Stand
+from envs.robocup.t1 import Percept
+from envs.robocup.task import Task
+from envs.robocup.walk import Walk
+from envs.vector import SocketVectorEnv
+from net.errors import PpomuxError, ServerError
+
+__all__ = [
+    "Percept",
+    "PpomuxError",
+    "ServerError",
+    "SimulatorError",
+    "SocketVectorEnv",
+    "Task",
+    "Walk",
+    "make",
+    "register_task",
+    "set_defaults",
+]
+
+register_task("T1Stand-v0", Stand)
+register_task("T1Walk-v0", Walk)
+register_task("T1Route-v0", Route)
+
+gym.register("Arena-v0", "envs.arena:Arena")
+set_defaults("Arena-v0", total_timesteps=400_000, num_envs=16, gamma=0.97, gae_lambda=0.9, hidden=(128, 128))
+
+gym.register("OpenSimRun-v0", "envs.opensim_run:OpenSimRun", max_episode_steps=1000)
+set_defaults(
+    "OpenSimRun-v0",
+    envs_per_server=1,
+    action_repeat=5,
+    num_steps=32,
+    num_minibatches=4,
+    init_log_std=-0.7,
+    total_timesteps=200_000,
+    eval_interval=10_000,
+    eval_episodes=4,
+)

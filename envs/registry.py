@@ -1,0 +1,67 @@
+"""Env ids: registering robot tasks, and finding what an id stands for."""
+
+import difflib
+import importlib
+import os
+import sys
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from envs.robocup.task import Task
+from net.errors import PpomuxError
+
+_DEFAULTS: dict[str, dict[str, Any]] = {}
+
+
+class UnknownEnvError(PpomuxError):
+    pass
+
+
+def register_task(env_id: str, task: type[Task]) -> None:
+    """Make a robot task known to `--env-id`, `envs.make` and `gym.make_vec`."""
+    gym.register(env_id, vector_entry_point="envs.factory:make_robots", kwargs={"task": task})
+    set_defaults(env_id, **task.defaults)
+
+
+def set_defaults(env_id: str, **flags: Any) -> None:
+    """Give an env tuned values for the trainers' flags."""
+    _DEFAULTS[env_id] = flags
+
+
+def env_name(env_id: str) -> str:
+    """The id without its `module:`."""
+    return env_id.rpartition(":")[2]
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """Look up `Name-v0` or `module:Name-v0`. The module may lie in the working directory."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
+            raise UnknownEnvError(f"unknown env {env_id}: expected a module's name before the colon, not a file's")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UnknownEnvError(f"unknown env {env_id}: there is no module named {error.name!r}") from None
+    if name not in gym.registry:
+        close = difflib.get_close_matches(name, gym.registry, 1)
+        raise UnknownEnvError(f"unknown env {env_id}" + (f": did you mean {close[0]}?" if close else ""))
+    return gym.registry[name]
+
+
+def robot_task(env_id: str) -> type[Task] | None:
+    """The task behind an id, or None for any other env, also one that only a remote server knows."""
+    try:
+        task = find_spec(env_id).kwargs.get("task")
+    except UnknownEnvError:
+        return None
+    return task if isinstance(task, type) and issubclass(task, Task) else None
+
+
+def tuned_defaults(env_id: str) -> dict[str, Any]:
+    robot_task(env_id)  # imports the module that registers it
+    return dict(_DEFAULTS.get(env_name(env_id), {}))

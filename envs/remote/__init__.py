@@ -1,0 +1,1 @@
+"""Any Gymnasium env behind a socket. docs/protocol.md specifies the wire format."""

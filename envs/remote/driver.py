@@ -1,0 +1,136 @@
+"""The trainer's side of the protocol for Gymnasium envs."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envs.driver import Driver, Info, Results, SimulatorError
+from envs.remote import wire
+from envs.spaces_json import space_from_json
+from net.errors import PpomuxError, ProtocolError
+
+_HEAD = np.dtype([("kind", "S1"), ("terminated", "?"), ("truncated", "?"), ("reward", "<f8")])
+
+
+class RemoteDriver(Driver):
+    greeting = wire.GREETING
+    refusal_hint = " (is it `ppomux serve` for a Gymnasium env? A RoboCup server needs a robot task as --env-id)"
+    max_frame = wire.MAX_FRAME
+    timeout = 60.0
+
+    def __init__(self, env_name: str, num_envs: int, action_repeat: int) -> None:
+        self._env_name = env_name
+        self._step_head = wire.STEP_HEAD.pack(wire.STEP, action_repeat)
+        self._action_repeat = action_repeat
+        self._hello: dict[str, Any] = {}
+        # Each env's last good answer, in its three parts.
+        self._heads = [b""] * num_envs
+        self._observations = [b""] * num_envs
+        self._infos: list[Info] = [{} for _ in range(num_envs)]
+
+    def welcome(self, env: int, answer: bytes) -> None:
+        _raise_if_bad_news(env, answer)
+        hello = wire.parse_json(wire.check_greeting(answer))
+        if hello.get("env_id") != self._env_name:
+            raise ProtocolError(f"serves {hello.get('env_id')}, not {self._env_name}")
+        if not self._hello:
+            self._adopt(hello)
+        elif hello != self._hello:
+            for key, ours in (("observation_space", self.observation_space), ("action_space", self.action_space)):
+                if (theirs := space_from_json(hello.get(key))) != ours:
+                    both = " ".join(f"{theirs}, but the first server has {ours}".split())
+                    raise ProtocolError(f"has another {key.replace('_', ' ')}: {both}")
+
+    def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
+        if seed is not None and not 0 <= seed < 1 << 64:
+            raise ValueError(f"seeds run from 0 to 2**64 - 1, got {seed}")
+        text = json.dumps(options, default=_plain).encode() if options else b""
+        return [wire.RESET_HEAD.pack(wire.RESET, seed is not None, seed or 0) + text]
+
+    def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
+        return [self._step_head + action for action in self._action_layout.pack_batch(actions, len(ids))]
+
+    def read(self, env: int, answer: bytes, *, reset: bool) -> None:
+        start = wire.OUTCOME_HEAD.size
+        end = start + self._observation_layout.size
+        if answer[:1] != wire.OUTCOME or len(answer) < end:
+            _raise_if_bad_news(env, answer)
+            raise ProtocolError(f"sent something that is not an observation: {answer[:60]!r}")
+        if not math.isfinite(wire.OUTCOME_HEAD.unpack_from(answer)[3]):
+            raise ProtocolError("sent NaN or infinity as a reward")
+        observation = answer[start:end]
+        self._observation_layout.check(observation)
+        self._infos[env] = wire.unpack_info(answer[end:])
+        self._heads[env], self._observations[env] = answer[:start], observation
+
+    def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
+        envs = ids.tolist()
+        heads = np.frombuffer(b"".join([self._heads[env] for env in envs]), _HEAD)
+        observations = self._observation_layout.unpack_batch([self._observations[env] for env in envs])
+        info = _batch_infos([self._infos[env] for env in envs])
+        for env in envs:
+            self._infos[env] = {}
+        return observations, heads["reward"] * stepped, heads["terminated"] & stepped, heads["truncated"] & stepped, info
+
+    def render_message(self) -> bytes:
+        return wire.PICTURE
+
+    def render(self, env: int, answer: bytes | None) -> np.ndarray:
+        assert answer is not None
+        _raise_if_bad_news(env, answer)
+        if answer[:1] == wire.PICTURE and len(answer) >= (start := wire.PICTURE_HEAD.size):
+            _, height, width = wire.PICTURE_HEAD.unpack_from(answer)
+            if len(answer) - start == height * width * 3:
+                return np.frombuffer(answer, np.uint8, offset=start).reshape(height, width, 3).copy()
+        raise ProtocolError(f"the server of env {env} sent something that is not a picture")
+
+    def _adopt(self, hello: dict[str, Any]) -> None:
+        self.observation_space = space_from_json(hello.get("observation_space"))
+        self.action_space = space_from_json(hello.get("action_space"))
+        self._observation_layout = wire.Layout(self.observation_space)
+        self._action_layout = wire.Layout(self.action_space)
+        fps, objectives = hello.get("render_fps") or 30, hello.get("objectives") or []
+        if not isinstance(fps, int | float) or not isinstance(objectives, list):
+            raise ProtocolError("must announce render_fps as a number and objectives as a list of names")
+        self.description = {"render_fps": fps / self._action_repeat, "objectives": list(map(str, objectives))}
+        self._hello = hello
+
+
+def _raise_if_bad_news(env: int, answer: bytes) -> None:
+    text = answer.partition(b":")[2].decode(errors="replace")
+    if answer.startswith(wire.EXCEPTION):
+        raise SimulatorError(f"env {env} raised an exception in its server:\n{text}")
+    if answer.startswith(wire.REFUSAL):
+        raise PpomuxError(f"the server of env {env} refused: {text}")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"reset options travel as JSON, which cannot hold a {type(value).__name__}")
+
+
+def _batch_infos(infos: list[Info]) -> Info:
+    """Gymnasium's form: an array per key, and under `_key` which envs have it."""
+    batch: Info = {}
+    for row, info in enumerate(infos):
+        for key, value in info.items():
+            if key not in batch:
+                like = np.asarray(value, object if isinstance(value, str) else None)
+                batch[key] = np.full((len(infos), *like.shape), None if like.dtype == object else 0, like.dtype)
+                batch[f"_{key}"] = np.zeros(len(infos), bool)
+            try:
+                if isinstance(value, float) and batch[key].dtype.kind in "biu":  # another env sent it as an integer
+                    batch[key] = batch[key].astype(float)
+                batch[key][row] = value
+            except (TypeError, ValueError):  # another env sent it with another shape
+                continue
+            batch[f"_{key}"][row] = True
+    # These belong to the vector env and its wrappers.
+    for key in ("env_id", "fault", "episode"):
+        if key in batch:
+            del batch[key], batch[f"_{key}"]
+    return batch

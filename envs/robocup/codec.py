@@ -1,0 +1,49 @@
+"""The agent's side of the `rcssservermj` protocol: commands out, percepts in. No I/O."""
+
+import re
+
+import numpy as np
+
+from envs.robocup.t1 import JOINT_SENSORS, MOTORS
+from net.errors import ProtocolError
+
+MAX_FRAME = 1 << 16  # a percept is about 1 KB
+INIT = b"(init T1 ppomux 1)"
+
+# The robot's own sensors, which stand together in every percept. `#` is a number.
+SENSOR_TEXT = (
+    "(quat (n torso_quat) (q # # # #))(pos (n torso_pos) (p # # #))"
+    "(GYR (n torso_gyro) (rt # # #))(ACC (n torso_acc) (a # # #))"
+) + "".join(f"(HJ (n {name})(ax #)(vx #))" for name in JOINT_SENSORS)
+_SENSORS = re.compile("([-.0-9]{1,16}+)".join(map(re.escape, SENSOR_TEXT.split("#"))).encode())
+
+
+def parse_percept(message: bytes) -> list[float]:
+    """The sensor values of a percept, in the wire's order and units. The rest, such as vision, is skipped."""
+    if match := _SENSORS.search(message):
+        try:
+            values = list(map(float, match.groups()))
+        except ValueError:
+            pass
+        else:
+            if any(values[:4]):  # a quaternion of zeros is no orientation
+                return values
+    if re.search(rb" -?(nan|inf)[ )]", message):
+        raise ProtocolError("sent NaN or infinity in a percept")
+    raise ProtocolError(f"sent something that is not a T1 percept: {message[:120].decode(errors='replace')!r}")
+
+
+class MotorEncoder:
+    """Writes position commands for all motors, with gains that are formatted once."""
+
+    def __init__(self, kp: np.ndarray, kd: np.ndarray) -> None:
+        commands = (f"({name} %.3f 0 {p:g} {d:g} 0)" for name, p, d in zip(MOTORS, kp, kd, strict=True))
+        self._template = "".join(commands).encode()
+
+    def __call__(self, targets: np.ndarray) -> list[bytes]:
+        """One message per row of target angles, which are in radians."""
+        return [self._template % tuple(row) for row in np.degrees(targets).tolist()]
+
+
+def beam(x: float, y: float, heading: float) -> bytes:
+    return b"(beam %.3f %.3f %.3f)" % (x, y, np.degrees(heading))

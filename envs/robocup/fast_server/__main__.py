@@ -1,0 +1,11 @@
+"""The entry point of the fast servers that a vector env starts."""
+
+import os
+
+from net.process import inherited_listener
+
+if __name__ == "__main__":
+    os.environ["MUJOCO_GL"] = "disable"  # set before the import, this keeps the renderer out of the process
+    from envs.robocup.fast_server.server import serve
+
+    serve(inherited_listener())

@@ -1,0 +1,17 @@
+"""The official T1 model, loaded from the installed `rcsssmj`, on a plane."""
+
+from importlib.resources import files
+
+import mujoco
+
+from envs.robocup.t1 import CYCLE, SUBSTEPS
+
+
+def robot_on_plane() -> mujoco.MjSpec:
+    """The robot with the official world's physics options and ground, and nothing else of that world."""
+    spec = mujoco.MjSpec.from_file(str(files("rcsssmj") / "resources" / "robots" / "T1" / "robot.xml"))
+    spec.option.timestep = CYCLE / SUBSTEPS
+    # Air is a tenth of the cost, but without it the motion drifts from the official server's.
+    spec.option.density, spec.option.viscosity = 1.2, 2e-5
+    spec.worldbody.add_geom(name="ground", type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1])
+    return spec

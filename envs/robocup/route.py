@@ -1,0 +1,43 @@
+"""T1Route-v0: walk a random route. It has T1Walk's observation and action, so a walk policy runs it unchanged."""
+
+from typing import Any
+
+import numpy as np
+
+from envs.robocup.t1 import Percept
+from envs.robocup.walk import Walk
+
+WAYPOINTS = 3
+REACH = 0.5  # metres from a waypoint at which it counts
+MAX_TURN = np.radians(30)
+
+
+class Route(Walk):
+    def __init__(self, num_envs: int, speed: float = 0.8, leg_length: float = 3.0) -> None:
+        super().__init__(num_envs)
+        self.speed, self.leg_length = float(speed), float(leg_length)
+        self.waypoints = np.zeros((num_envs, WAYPOINTS, 2))
+        self.reached = np.zeros(num_envs, np.int64)
+
+    def begin(self, env: int, percept: Percept, options: dict[str, Any]) -> None:
+        super().begin(env, percept, {})
+        bearings = percept.heading[0] + np.cumsum(self.rngs[env].uniform(-MAX_TURN, MAX_TURN, WAYPOINTS))
+        legs = self.leg_length * np.stack([np.cos(bearings), np.sin(bearings)], axis=1)
+        self.waypoints[env] = percept.position[0, :2] + np.cumsum(legs, axis=0)
+        self.reached[env] = 0
+
+    def steer(self, ids: np.ndarray, percept: Percept) -> None:
+        """Turn towards the next waypoint, and slow down while not facing it."""
+        x, y = (self.waypoints[ids, self.reached[ids]] - percept.position[:, :2]).T
+        self.reached[ids] += np.hypot(x, y) < REACH
+        error = (np.arctan2(y, x) - percept.heading + np.pi) % (2 * np.pi) - np.pi
+        forward = self.speed * np.maximum(np.cos(error), 0)
+        self.wanted[ids] = np.stack([forward, np.zeros(len(ids)), np.clip(1.5 * error, -0.8, 0.8)], axis=1)
+
+    def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        terms, fallen = super().advance(ids, percept)
+        return terms, fallen | (self.reached[ids] == WAYPOINTS)
+
+    def metrics(self, env: int, terminated: bool) -> dict[str, float]:
+        completed = self.reached[env] == WAYPOINTS
+        return {"completed": completed, "waypoints": self.reached[env], "fell": terminated and not completed}

@@ -1,0 +1,73 @@
+"""The Booster T1 as an agent sees it: its motors, its sensors, and what follows from them."""
+
+from functools import cached_property
+
+import numpy as np
+
+CYCLE = 0.02  # seconds
+SUBSTEPS = 4  # physics steps in a cycle
+
+_LIMBS = {"h": 2, "la": 4, "ra": 4, "t": 1, "ll": 6, "rl": 6}  # head, arms, waist, legs
+MOTORS = tuple(f"{limb}e{n + 1}" for limb, count in _LIMBS.items() for n in range(count))
+JOINT_SENSORS = tuple(f"q_{limb}j{n + 1}" for limb, count in _LIMBS.items() for n in range(count))
+JOINTS = len(MOTORS)
+WAIST = 10
+LEGS = slice(11, 23)  # left then right: hip pitch, hip roll, hip yaw, knee, ankle pitch, ankle roll
+
+# A percept's numbers in wire order: quaternion, position, gyro, accelerometer, then each joint's angle and speed.
+SENSOR_VALUES = 13 + 2 * JOINTS
+WIRE_TO_SI = np.concatenate([np.ones(7), np.full(3, np.pi / 180), np.ones(3), np.full(2 * JOINTS, np.pi / 180)])
+
+# Each row of the rotation matrix is a quadratic form of the quaternion (w, x, y, z). One product with this table
+# gives the five entries that tasks need, several times faster than a general rotation class on small batches.
+_FORMS = np.zeros((4, 4, 5))
+_FORMS[0, 2, 0], _FORMS[1, 3, 0] = 2, -2  # gravity x
+_FORMS[0, 1, 1], _FORMS[2, 3, 1] = -2, -2  # gravity y
+_FORMS[..., 2] = np.diag([-1, 1, 1, -1])  # gravity z
+_FORMS[..., 3] = np.diag([1, 1, -1, -1])  # the torso's x axis along the field's x
+_FORMS[0, 3, 4], _FORMS[1, 2, 4] = 2, 2  # ... and along the field's y
+
+
+class Percept:
+    """What a batch of robots sense, one row each, in metres, radians and seconds."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self.quaternion = values[:, 0:4]  # w, x, y, z
+        self.position = values[:, 4:7]  # of the torso, on the field
+        self.height = values[:, 6]
+        self.gyro = values[:, 7:10]  # in the torso's frame: x forward, y left, z up
+        self.acceleration = values[:, 10:13]
+        self.angles = values[:, 13::2]
+        self.speeds = values[:, 14::2]
+
+    def __getitem__(self, rows: np.ndarray) -> "Percept":
+        return Percept(self.values[rows])
+
+    @cached_property
+    def _rotation(self) -> np.ndarray:
+        products = (self.quaternion[:, :, None] * self.quaternion[:, None, :]).reshape(-1, 16)
+        # The wire cuts digits off, so the quaternion is not quite of length one.
+        return products @ _FORMS.reshape(16, 5) / products[:, ::5].sum(1, keepdims=True)
+
+    @cached_property
+    def gravity(self) -> np.ndarray:
+        """The unit vector that points down, in the torso's frame."""
+        return self._rotation[:, :3]
+
+    @cached_property
+    def heading(self) -> np.ndarray:
+        """The angle from the field's x axis to the torso's."""
+        return np.arctan2(self._rotation[:, 4], self._rotation[:, 3])
+
+    def ankles(self) -> np.ndarray:
+        """Where the ankles are in the torso's frame, from the middle of the hips: [robot, left or right, xyz]."""
+        legs = self.angles[:, LEGS].reshape(-1, 2, 6).T[:4]
+        sin, cos = np.sin(legs), np.cos(legs)
+        x, z = -0.014 - 0.28 * sin[3], -0.215854 - 0.28 * cos[3]  # shank and thigh, in the thigh's frame
+        x, y = x * cos[2], x * sin[2]  # hip yaw
+        y, z = y * cos[1] - z * sin[1], y * sin[1] + z * cos[1] - 0.02  # hip roll
+        x, z = x * cos[0] + z * sin[0], z * cos[0] - x * sin[0]  # hip pitch
+        y[0] += 0.106
+        y[1] -= 0.106
+        return np.array([x, y, z]).T

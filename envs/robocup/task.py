@@ -1,0 +1,77 @@
+"""The base class of robot tasks."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+
+from envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
+
+
+class Task(ABC):
+    """One skill: its observation, action, reward and ending, for all the robots of a vector env.
+
+    A task keeps its state in arrays with one row per robot. Its methods get `ids`, the robots that are ready, and a
+    `Percept` with one row for each of those. Keyword arguments of the constructor come from `--env-kwargs`.
+    """
+
+    defaults: ClassVar[dict[str, Any]] = {}  # tuned values for the trainer's flags
+    weights: ClassVar[dict[str, float]]  # of the reward terms
+    observation_layout: ClassVar[dict[str, int]]  # the name and width of each part, in order
+    observation_limit: ClassVar[float] = np.inf
+    action_size: ClassVar[int]
+    action_limit: ClassVar[float]
+    action_scale: ClassVar[float]
+    kp: ClassVar[np.ndarray]
+    kd: ClassVar[np.ndarray]
+    nominal_pose: ClassVar[np.ndarray] = np.zeros(JOINTS)
+    beam_cycles: ClassVar[int] = 1  # how many of the reset's first cycles also beam the robot
+    max_episode_steps = 1000
+
+    def __init__(self, num_envs: int) -> None:
+        self.rngs = [np.random.default_rng() for _ in range(num_envs)]  # seeded by the env's reset
+        self.steps = np.zeros(num_envs, np.int64)  # taken in this episode
+        size = sum(self.observation_layout.values())
+        self.observation_space = gym.spaces.Box(-self.observation_limit, self.observation_limit, (size,), np.float32)
+        self.action_space = gym.spaces.Box(-self.action_limit, self.action_limit, (self.action_size,), np.float32)
+
+    @abstractmethod
+    def reset_targets(self, rng: np.random.Generator) -> np.ndarray:
+        """The joint targets that follow a beam, [cycles, 23]. The episode begins after them."""
+
+    @abstractmethod
+    def begin(self, env: int, percept: Percept, options: dict[str, Any]) -> None:
+        """Start one robot's episode. `options` are those given to `reset`."""
+
+    @abstractmethod
+    def targets(self, ids: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Turn actions, already clipped to their limit, into joint targets, [robots, 23]."""
+
+    @abstractmethod
+    def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Take in a step. Return the unweighted reward terms, and which episodes have terminated."""
+
+    @abstractmethod
+    def observe(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        """The observations. This must not change the task's state."""
+
+    def reward(self, total: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+        """The reward, given the sum of the weighted terms."""
+        return total
+
+    def metrics(self, env: int, terminated: bool) -> dict[str, float]:
+        """Figures about an episode that has just ended, for TensorBoard and `ppomux eval`."""
+        return {"fell": terminated}
+
+    def describe(self) -> dict[str, Any]:
+        """What an agent needs to run a policy for this task. It goes into exports as JSON."""
+        return {
+            "cycle_seconds": CYCLE,
+            "observation_layout": self.observation_layout,
+            "joint_order": list(MOTORS),
+            "kp": self.kp.tolist(),
+            "kd": self.kd.tolist(),
+            "nominal_pose": self.nominal_pose.tolist(),
+            "action_scale": self.action_scale,
+        }
