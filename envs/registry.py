@@ -1,9 +1,13 @@
 """Env ids: registering robot tasks, and finding what an id stands for."""
 
 import difflib
+import contextlib
 import importlib
+import importlib.util
+import inspect
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -65,3 +69,18 @@ def robot_task(env_id: str) -> type[Task] | None:
 def tuned_defaults(env_id: str) -> dict[str, Any]:
     robot_task(env_id)  # imports the module that registers it
     return dict(_DEFAULTS.get(env_name(env_id), {}))
+
+
+def source_files(env_id: str) -> list[Path]:
+    """The files that define an env, as far as they can be found without importing its simulator."""
+    files: list[str | None] = []
+    with contextlib.suppress(UnknownEnvError, ImportError, OSError, TypeError, ValueError):
+        entry = find_spec(env_id).entry_point
+        if task := robot_task(env_id):
+            files += [inspect.getsourcefile(base) for base in task.__mro__ if issubclass(base, Task)]
+        elif isinstance(entry, str):
+            spec = importlib.util.find_spec(entry.partition(":")[0])
+            files.append(spec.origin if spec else None)
+        elif entry:
+            files.append(inspect.getsourcefile(entry))
+    return [Path(file) for file in files if file and Path(file).is_file()]

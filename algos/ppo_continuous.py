@@ -1,0 +1,366 @@
+"""Proximal Policy Optimization for continuous actions, in one file.
+
+PPO repeats three steps, and this file has them in that order:
+
+1. `collect` lets the current policy act, and records what happened.
+2. `prepare` judges each action: how much better did it turn out than the critic expected?
+3. `update` makes the better actions more likely, without moving far from the policy that took them.
+
+docs/ppo.md puts the equations beside the functions.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from algos.support import ranks
+from algos.support.episodes import Episodes
+from algos.support.launch import launch
+from algos.support.options import RunArgs
+from algos.support.run import Run
+from algos.support.spaces import ActionLayout, flat_size, flatten
+from envs import SocketVectorEnv
+
+Batch = dict[str, Tensor]  # one row per transition
+GATHER = 0.002  # seconds that ready envs wait for others to join their batch
+
+
+@dataclass
+class Args(RunArgs):
+    """Train a policy for continuous actions with PPO. The defaults shown are those of the chosen --env-id."""
+
+    algorithm: ClassVar[str] = "ppo_continuous"
+
+    env_id: str = "T1Walk-v0"
+    """a robot task or any Gymnasium env, as Name-v0 or module:Name-v0"""
+    total_timesteps: int = 1_000_000
+    """env steps to train for, over all envs"""
+    num_envs: int = 8
+    """envs that run side by side (per rank under torchrun)"""
+    num_steps: int = 256
+    """steps that each env gives to a rollout"""
+    lockstep: bool = False
+    """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
+    learning_rate: float = 6e-4
+    """Adam's step size at the start"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly over the run"""
+    final_learning_rate: float = 0.0
+    """where the annealing ends"""
+    gamma: float = 0.99
+    """the discount factor γ"""
+    gae_lambda: float = 0.95
+    """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
+    num_minibatches: int = 8
+    """gradient steps per pass over a rollout"""
+    update_epochs: int = 10
+    """passes over a rollout"""
+    clip_coef: float = 0.2
+    """ε: how far an action's probability ratio may leave 1 and still pay off"""
+    clip_vloss: bool = False
+    """likewise stop rewarding the critic for moving more than ε"""
+    ent_coef: float = 0.0
+    """the weight of the entropy bonus"""
+    vf_coef: float = 0.5
+    """the weight of the value loss"""
+    max_grad_norm: float = 0.5
+    """longer gradients are scaled down to this length"""
+    target_kl: float | None = None
+    """end an update after a pass whose mean KL divergence is above this"""
+    norm_adv: bool = True
+    """standardise each rollout's advantages"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and variance"""
+    norm_reward: bool = True
+    """scale rewards so that discounted returns have unit variance"""
+    hidden: tuple[int, ...] = (64, 64)
+    """the layer widths of the actor, and of the critic"""
+    init_log_std: float = -0.5
+    """the log of the action noise at the start"""
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of the rows. `ranks.total` adds over torchrun's processes, if there are several."""
+    count = ranks.total(x.new_tensor(len(x)))
+    mean = ranks.total(x.sum(0)) / count.clamp(min=1)
+    return count, mean, ranks.total((x - mean).square().sum(0)) / count.clamp(min=1)
+
+
+class Normalizer(nn.Module):
+    """A running mean and variance. They are buffers, so they are saved and exported with the weights."""
+
+    LIMIT = 10.0
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("var", torch.ones(shape))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def std(self) -> Tensor:
+        return (self.var + 1e-8).sqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) / self.std()).clamp(-self.LIMIT, self.LIMIT)
+
+    def update(self, x: Tensor) -> None:
+        count, mean, var = moments(x)
+        self.count += count.long()
+        share, shift = count / self.count.clamp(min=1), mean - self.mean
+        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * shift**2)
+        self.mean += share * shift
+
+
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float) -> nn.Sequential:
+    """Orthogonal weights keep the signal's size through the layers. A small `last_gain` starts the output near 0."""
+    layers: list[nn.Module] = []
+    for width, gain in [*((width, math.sqrt(2)) for width in hidden), (outputs, last_gain)]:
+        linear = nn.Linear(inputs, width)
+        nn.init.orthogonal_(linear.weight, gain)
+        nn.init.zeros_(linear.bias)
+        layers += [linear, nn.ELU()]
+        inputs = width
+    return nn.Sequential(*layers[:-1])
+
+
+def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    return (-0.5 * ((actions - mean) / log_std.exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def gaussian_entropy(log_std: Tensor) -> Tensor:
+    return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+
+class Agent(nn.Module):
+    """The actor gives the mean of a Gaussian over actions; the critic estimates the return to come."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
+        super().__init__()
+        self.observation_space = observation_space
+        self.actions = ActionLayout(action_space, allow_discrete=False)
+        obs_size, action_size = flat_size(observation_space), self.actions.size
+        self.obs_normalizer = Normalizer(obs_size)
+        self.return_normalizer = Normalizer()
+        self.actor = mlp(obs_size, args.hidden, action_size, last_gain=0.01)
+        self.critic = mlp(obs_size, args.hidden, 1, last_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((action_size,), float(args.init_log_std)))
+        self.register_buffer("low", torch.tensor(self.actions.low), persistent=False)
+        self.register_buffer("high", torch.tensor(self.actions.high), persistent=False)
+
+    def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The arguments of `forward`, from what an env returned."""
+        return {"obs": flatten(self.observation_space, observations)}
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The policy without its noise, from raw observations to legal actions. This is what is evaluated and exported."""
+        return self.actor(self.obs_normalizer(obs)).clamp(self.low, self.high)
+
+    def sample(self, obs: Tensor) -> Tensor:
+        mean = self.actor(self.obs_normalizer(obs))
+        return torch.addcmul(mean, self.log_std.exp(), torch.randn_like(mean))
+
+
+class Rollout:
+    """T steps of N envs. Row t holds an observation, the action taken on it, and what came of that action.
+
+    The step after an episode's end only resets the env, and a step that a server's fault cut short has no outcome.
+    Such rows are not `valid`, and nothing learns from them.
+    """
+
+    def __init__(self, steps: int, first_obs: np.ndarray, action_size: int) -> None:
+        shape = (steps, len(first_obs))
+        self.obs = np.repeat(first_obs[None], steps + 1, axis=0)  # one more, to look ahead from the last row
+        self.actions = np.zeros((*shape, action_size), np.float32)
+        self.rewards = np.zeros(shape, np.float32)
+        self.terminated = np.zeros(shape, bool)
+        self.valid = np.zeros(shape, bool)
+        # These two carry over from one rollout to the next.
+        self.ended = np.zeros(len(first_obs), bool)
+        self.running_return = np.zeros(len(first_obs), np.float32)
+
+
+@torch.inference_mode()
+def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Episodes, lockstep: bool) -> None:
+    """Fill the rollout, acting for whichever envs are ready. Each gives exactly T rows, so fast ones count no more."""
+    steps, num_envs = rollout.valid.shape
+    device = agent.log_std.device
+    rollout.obs[0] = rollout.obs[steps]
+    cursor = np.zeros(num_envs, np.int64)  # each env's next row
+    ids = np.arange(num_envs)
+    while cursor.min() < steps:
+        ids = ids[cursor[ids] < steps]
+        if len(ids):
+            row = cursor[ids]
+            actions = agent.sample(torch.from_numpy(rollout.obs[row, ids]).to(device)).cpu().numpy()
+            rollout.actions[row, ids] = actions  # as sampled: only the env gets them clipped to its bounds
+            envs.send(agent.actions.for_env(actions), ids)
+
+        # A moment's patience gathers more envs, and one large forward pass is cheaper than many small ones.
+        obs, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if lockstep else GATHER)
+        ids = info["env_id"]
+        row = cursor[ids]
+        valid = ~(rollout.ended[ids] | info.get("fault", False))
+        rollout.obs[row + 1, ids] = flatten(agent.observation_space, obs)
+        rollout.rewards[row, ids] = rewards
+        rollout.terminated[row, ids] = terminated
+        rollout.valid[row, ids] = valid
+        rollout.ended[ids] = ended = terminated | truncated
+        cursor[ids] = row + 1
+        episodes.record(ids, rewards, valid, ended, info)
+
+
+def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Tensor:
+    """Divide rewards by the spread of the discounted return, so that one learning rate suits any reward's units."""
+    returns = np.empty_like(rollout.rewards)
+    for t, (rewards, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
+        returns[t] = rollout.running_return = (gamma * rollout.running_return + rewards) * valid
+    device = normalizer.mean.device
+    normalizer.update(torch.from_numpy(returns[rollout.valid]).to(device))
+    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.LIMIT, normalizer.LIMIT)
+
+
+def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Generalised advantage estimation. `values` has one row more than the others.
+
+    An episode's true last observation sits in the invalid row that follows it. So after a time limit the critic's
+    value of that observation stands in for the rest, after a termination nothing does, and either way the invalid
+    row's advantage of zero keeps the next episode from leaking back.
+    """
+    surprises = rewards + gamma * ~terminated * values[1:] - values[:-1]
+    advantages = torch.zeros_like(values)
+    for t in reversed(range(len(rewards))):
+        advantages[t] = valid[t] * (surprises[t] + gamma * gae_lambda * advantages[t + 1])
+    return advantages[:-1]
+
+
+def standardize(advantages: Tensor) -> Tensor:
+    _, mean, var = moments(advantages)
+    return (advantages - mean) / (var.sqrt() + 1e-8)
+
+
+@torch.no_grad()
+def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
+    """Turn a rollout into training rows. The agent has not changed since it acted, so it can say now what it thought."""
+    raw_obs, actions, rewards, terminated, valid = (
+        torch.from_numpy(array).to(agent.log_std.device)
+        for array in (rollout.obs, rollout.actions, rollout.rewards, rollout.terminated, rollout.valid)
+    )
+    if args.norm_reward:
+        rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
+    obs = agent.obs_normalizer(raw_obs)
+    values = agent.critic(obs).squeeze(-1)
+    advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)[valid]
+    obs, values, actions = obs[:-1][valid], values[:-1][valid], actions[valid]
+    if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
+        agent.obs_normalizer.update(raw_obs[:-1][valid])
+    return {
+        "obs": obs,
+        "actions": actions,
+        "log_probs": gaussian_log_prob(actions, agent.actor(obs), agent.log_std),
+        "values": values,
+        "returns": values + advantages,
+        "advantages": standardize(advantages) if args.norm_adv else advantages,
+    }
+
+
+def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_coef: float) -> tuple[Tensor, Tensor, Tensor]:
+    """PPO's policy loss, with an estimate of the KL divergence and the share of clipped rows.
+
+    The ratio says how much likelier an action is now than when it was taken. The loss pays for raising it where the
+    advantage is positive and lowering it where negative, but pays nothing more once it is ε away from 1.
+    """
+    ratio = log_ratio.exp()
+    loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages).mean()
+    with torch.no_grad():
+        change = ratio - 1
+        return loss, (change - log_ratio).mean(), (change.abs() > clip_coef).float().mean()
+
+
+def critic_loss(values: Tensor, batch: Batch, args: Args) -> Tensor:
+    errors = (values - batch["returns"]).square()
+    if args.clip_vloss:
+        clipped = batch["values"] + (values - batch["values"]).clamp(-args.clip_coef, args.clip_coef)
+        errors = torch.max(errors, (clipped - batch["returns"]).square())
+    return 0.5 * errors.mean()
+
+
+def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss to minimise, and its parts for the log."""
+    log_ratio = gaussian_log_prob(batch["actions"], agent.actor(batch["obs"]), agent.log_std) - batch["log_probs"]
+    policy_loss, approx_kl, clipfrac = clipped_surrogate(log_ratio, batch["advantages"], args.clip_coef)
+    value_loss = critic_loss(agent.critic(batch["obs"]).squeeze(-1), batch, args)
+    entropy = gaussian_entropy(agent.log_std)
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "approx_kl": approx_kl,
+        "old_approx_kl": -log_ratio.detach().mean(),
+        "clipfrac": clipfrac,
+    }
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+    """Take several passes of minibatch gradient steps over one batch. Return the last pass's mean statistics."""
+    size = len(batch["returns"])
+    num_minibatches = min(args.num_minibatches, ranks.most(size))  # the same on every rank, or they would hang
+    if not num_minibatches:
+        return {}
+    parameters = list(agent.parameters())
+    for _ in range(args.update_epochs):
+        history = []
+        for rows in torch.randperm(size, device=batch["returns"].device).tensor_split(num_minibatches):
+            loss, parts = ppo_loss(agent, {name: column.index_select(0, rows) for name, column in batch.items()}, args)
+            optimizer.zero_grad()
+            loss.backward()
+            ranks.average_gradients(parameters, weight=len(rows))
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+            history.append(torch.stack(list(parts.values())).detach())
+        # Statistics stay tensors until a pass is over: reading one would make a GPU wait.
+        stats = dict(zip(parts, ranks.mean(torch.stack(history[:size] or history).mean(0), size).tolist(), strict=True))
+        if args.target_kl is not None and stats["approx_kl"] > args.target_kl:
+            break
+    unexplained, spread = moments(batch["returns"] - batch["values"])[2], moments(batch["returns"])[2]
+    return stats | {"explained_variance": float(1 - unexplained / (spread + 1e-8))}
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
+    """The rate follows from the step count alone, so a resumed run goes on where it stopped."""
+    progress = step / args.total_timesteps if args.anneal_lr else 0.0
+    rate = optimizer.param_groups[0]["lr"] = (1 - progress) * args.learning_rate + progress * args.final_learning_rate
+    return rate
+
+
+def main(args: Args) -> None:
+    # `Run` holds all that is not learning: servers, seeds, the run folder, logs, evaluation and signals.
+    with Run(args) as run:
+        envs = run.envs
+        agent = Agent(envs.single_observation_space, envs.single_action_space, envs.description, args).to(run.device)
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        obs, _ = run.begin(agent, optimizer)  # loads --resume or --init-from, and resets the envs
+        rollout = Rollout(args.num_steps, flatten(agent.observation_space, obs), agent.actions.size)
+
+        while run.unfinished():
+            with run.collecting():
+                collect(envs, agent, rollout, run.episodes, args.lockstep)
+            with run.updating():
+                rate = set_learning_rate(optimizer, run.step, args)
+                stats = update(agent, optimizer, prepare(agent, rollout, args), args)
+            run.report({"charts/learning_rate": rate} | {f"losses/{name}": value for name, value in stats.items()})
+
+
+if __name__ == "__main__":
+    launch(Args, main)

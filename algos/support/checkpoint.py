@@ -1,0 +1,113 @@
+"""The checkpoint format: plain values and tensors, so that loading never runs code. docs/runs.md lists its keys."""
+
+import io
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import nn
+
+from algos.support import ranks
+from algos.support.spaces import one_line
+from envs.spaces_json import space_from_json
+from net.errors import PpomuxError
+
+FORMAT_VERSION = 1
+_KEYS = ("algorithm", "args", "step", "agent", "optimizer", "observation_space", "action_space", "description")
+Checkpoint = dict[str, Any]
+
+
+def serialize(contents: Checkpoint) -> bytes:
+    if not finite(contents["agent"]) or not finite(contents["optimizer"]):
+        raise PpomuxError("the weights are no longer finite, so they were not saved")
+    buffer = io.BytesIO()
+    torch.save({"format": "ppomux", "format_version": FORMAT_VERSION, **contents}, buffer)
+    return buffer.getvalue()
+
+
+def finite(state: Any) -> bool:
+    if isinstance(state, dict):
+        return all(map(finite, state.values()))
+    return not isinstance(state, torch.Tensor) or bool(state.isfinite().all())
+
+
+def locate(run_or_file: str | Path) -> Path:
+    """A checkpoint file itself, or a run folder's best."""
+    path = Path(run_or_file)
+    return path / "best.pt" if (path / "best.pt").exists() else latest(path)
+
+
+def latest(run_or_file: str | Path) -> Path:
+    """A checkpoint file itself, or a run folder's last."""
+    path = Path(run_or_file)
+    return path if path.is_file() or (path.suffix == ".pt" and not path.is_dir()) else path / "last.pt"
+
+
+def load(path: Path) -> Checkpoint:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise PpomuxError(f"cannot read the checkpoint {path}: {error.strerror}") from None
+    if data and not b"PK\3\4".startswith(data[:4]):
+        raise PpomuxError(f"{path} is not a ppomux checkpoint")
+    try:
+        intact = zipfile.ZipFile(io.BytesIO(data)).testzip() is None  # torch itself does not read the checksums
+    except Exception:
+        intact = False
+    if not intact:
+        raise PpomuxError(f"{path} is truncated or damaged")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception:
+        contents = None
+    if not isinstance(contents, dict) or contents.get("format") != "ppomux":
+        raise PpomuxError(f"{path} is not a ppomux checkpoint")
+    if (version := contents.get("format_version")) != FORMAT_VERSION:
+        raise PpomuxError(f"{path} has format version {version}, and this ppomux reads {FORMAT_VERSION}: upgrade it")
+    if missing := [key for key in _KEYS if key not in contents]:
+        raise PpomuxError(f"{path} is damaged: it has no {missing[0]}")
+    return contents
+
+
+def load_on_all_ranks(path: Path) -> Checkpoint:
+    """Rank 0 reads the file and passes it on, so other hosts need no copy."""
+    result: Checkpoint | PpomuxError | None = None
+    if ranks.rank() == 0:
+        try:
+            result = load(path)
+        except PpomuxError as error:
+            result = error
+    result = ranks.gather(result)[0]
+    if isinstance(result, PpomuxError):
+        raise result
+    assert result is not None
+    return result
+
+
+def spaces(saved: Checkpoint) -> tuple[gym.Space, gym.Space]:
+    return space_from_json(saved["observation_space"]), space_from_json(saved["action_space"])
+
+
+def check_spaces(saved: Checkpoint, env_id: str, observation_space: gym.Space, action_space: gym.Space) -> None:
+    for kind, theirs, ours in zip(("observations", "actions"), spaces(saved), (observation_space, action_space), strict=True):
+        if theirs != ours:
+            raise PpomuxError(
+                f"the checkpoint is from {saved['args']['env_id']}, with {kind} {one_line(theirs)}, "
+                f"but {env_id} has {one_line(ours)}"
+            )
+
+
+def restore_weights(agent: nn.Module, saved: Checkpoint) -> None:
+    ours, theirs = ({name: tuple(t.shape) for name, t in state.items()} for state in (agent.state_dict(), saved["agent"]))
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name):
+            hidden = " ".join(map(str, saved["args"]["hidden"]))
+            raise PpomuxError(
+                f"the checkpoint's network (--hidden {hidden}) has another shape: "
+                f"{name} is {theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here"
+            )
+    agent.load_state_dict(saved["agent"])

@@ -1,0 +1,83 @@
+"""What happened in training episodes, in the env's own raw rewards."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from algos.support import ranks
+
+
+def episode_metrics(info: dict[str, Any], row: int) -> dict[str, float]:
+    """The figures that an env gives with an episode's last step: `metric_NAME`, and Gymnasium's `is_success`."""
+    return {
+        "success" if key == "is_success" else key.removeprefix("metric_"): float(values[row])
+        for key, values in info.items()
+        if (key.startswith("metric_") or key == "is_success") and _numbers(values) and info[f"_{key}"][row]
+    }
+
+
+def _numbers(values: np.ndarray) -> bool:
+    return values.ndim == 1 and values.dtype.kind in "biuf"
+
+
+class Episodes:
+    def __init__(self, num_envs: int, objectives: Sequence[str] = ()) -> None:
+        self.recent: deque[tuple[float, float]] = deque(maxlen=100)  # return and length, over all ranks
+        self._objectives = objectives
+        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, np.int64)
+        self._finished: defaultdict[str, list[float]] = defaultdict(list)  # by tag
+        self._infos: list[dict[str, Any]] = []
+        self._transitions = 0
+
+    def record(self, ids: np.ndarray, rewards: np.ndarray, valid: np.ndarray, ended: np.ndarray, info: dict) -> None:
+        """Take in a batch of steps. An episode that a fault cut short is forgotten."""
+        self._returns[ids] += rewards
+        self._lengths[ids] += valid
+        self._transitions += np.count_nonzero(valid)
+        self._infos.append(info)
+        for row in ended.nonzero()[0]:
+            env = ids[row]
+            if valid[row]:
+                self._finish(float(self._returns[env]), int(self._lengths[env]), info, row)
+            self._returns[env] = self._lengths[env] = 0
+
+    def summarize(self) -> dict[str, float]:
+        """TensorBoard's scalars for all that every rank has recorded since the last call."""
+        finished: defaultdict[str, list[float]] = defaultdict(list)
+        transitions = 0
+        for their_finished, their_transitions in ranks.gather((self._finished | self._terms(), self._transitions)):
+            transitions += their_transitions
+            for tag, values in their_finished.items():
+                finished[tag] += values
+        self._finished, self._infos, self._transitions = defaultdict(list), [], 0
+        returns = finished["charts/episodic_return"]
+        self.recent.extend(zip(returns, finished["charts/episodic_length"], strict=True))
+        scalars = {tag: float(np.mean(values)) for tag, values in finished.items() if values}
+        if self.recent:
+            scalars["charts/return_last_100"], scalars["charts/length_last_100"] = np.mean(self.recent, axis=0).tolist()
+        return scalars | {"charts/episodes": len(returns), "charts/transitions": transitions}
+
+    def _finish(self, total: float, length: int, info: dict[str, Any], row: int) -> None:
+        metrics = episode_metrics(info, row)
+        scalars = {"charts/episodic_return": total, "charts/episodic_length": length}
+        scalars |= {f"metrics/{name}": value for name, value in metrics.items()}
+        if self._objectives and "objective" in info:
+            name = self._objectives[int(info["objective"][row])]
+            scalars[f"objectives/{name}/episodic_return"] = total
+            if "success" in metrics:
+                scalars[f"objectives/{name}/win_rate"] = metrics["success"]
+        for tag, value in scalars.items():
+            self._finished[tag].append(value)
+
+    def _terms(self) -> dict[str, list[float]]:
+        """The mean of each reward term, `reward_NAME` in the infos, per step."""
+        terms = {}
+        for key in set().union(*self._infos):
+            if key.startswith("reward_"):
+                infos = [info for info in self._infos if key in info and _numbers(info[key])]
+                if infos:
+                    values, present = (np.concatenate([info[name] for info in infos]) for name in (key, f"_{key}"))
+                    terms[f"rewards/{key.removeprefix('reward_')}"] = [float(values[present].mean())]
+        return terms
