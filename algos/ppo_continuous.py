@@ -41,13 +41,13 @@ class Args(RunArgs):
     """a robot task or any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: int = 1_000_000
     """env steps to train for, over all envs"""
-    num_envs: int = 8
+    num_envs: int = 16
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: int = 256
+    num_steps: int = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: float = 6e-4
+    learning_rate: float = 1e-3
     """Adam's step size at the start"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
@@ -57,7 +57,7 @@ class Args(RunArgs):
     """the discount factor γ"""
     gae_lambda: float = 0.95
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: int = 8
+    num_minibatches: int = 4
     """gradient steps per pass over a rollout"""
     update_epochs: int = 10
     """passes over a rollout"""
@@ -164,7 +164,7 @@ class Agent(nn.Module):
         return {"obs": flatten(self.observation_space, observations)}
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The policy without its noise, from raw observations to legal actions. This is what is evaluated and exported."""
+        """The policy without its noise, from raw observations to legal actions: what is evaluated and exported."""
         return self.actor(self.obs_normalizer(obs)).clamp(self.low, self.high)
 
     def sample(self, obs: Tensor) -> Tensor:
@@ -252,7 +252,7 @@ def standardize(advantages: Tensor) -> Tensor:
 
 @torch.no_grad()
 def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    """Turn a rollout into training rows. The agent has not changed since it acted, so it can say now what it thought."""
+    """Turn a rollout into training rows. The agent is still the one that acted, so it can say what it thought then."""
     raw_obs, actions, rewards, terminated, valid = (
         torch.from_numpy(array).to(agent.log_std.device)
         for array in (rollout.obs, rollout.actions, rollout.rewards, rollout.terminated, rollout.valid)

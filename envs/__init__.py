@@ -36,6 +36,7 @@ set_defaults("Arena-v0", total_timesteps=400_000, num_envs=16, gamma=0.97, gae_l
 gym.register("OpenSimRun-v0", "envs.opensim_run:OpenSimRun", max_episode_steps=1000)
 set_defaults(
     "OpenSimRun-v0",
+    num_envs=8,
     envs_per_server=1,
     action_repeat=5,
     num_steps=32,

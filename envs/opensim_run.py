@@ -91,7 +91,9 @@ class OpenSimRun(gym.Env):
         for upper, lower in BONES:
             points = (np.linspace(self._place(upper), self._place(lower), 100) - (x, 0)) * PIXELS_PER_METRE
             for column, row in np.clip(points * (1, -1) + (SIZE / 2, ground), 2, SIZE - 3).astype(int):
-                picture[row - 2 : row + 3, column - 2 : column + 3] = (200, 60, 60) if lower[-1] == "r" else (50, 70, 160)
+                picture[row - 2 : row + 3, column - 2 : column + 3] = (
+                    (200, 60, 60) if lower[-1] == "r" else (50, 70, 160)
+                )
         return picture
 
     def _place(self, body: str) -> np.ndarray:

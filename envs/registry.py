@@ -1,7 +1,7 @@
 """Env ids: registering robot tasks, and finding what an id stands for."""
 
-import difflib
 import contextlib
+import difflib
 import importlib
 import importlib.util
 import inspect

@@ -120,9 +120,7 @@ class SocketVectorEnv(VectorEnv):
         """The time spent so far blocked on servers."""
         return self._pool.waited
 
-    def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
-    ) -> tuple[Any, Info]:
+    def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """Reset all envs, or those in `options["reset_mask"]`. An integer seed gives env i the seed `seed + i`."""
         self._expect_idle("reset")
         self.async_reset(seed=seed, options=options)

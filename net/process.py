@@ -22,6 +22,17 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def set_batch_scheduling(pid: int, batch: bool) -> None:
+    """Tell Linux that a process which wakes up need not take a core at once.
+
+    Otherwise a client and a server on one core interrupt each other at every message, and both run with cold caches.
+    """
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(pid) in (os.SCHED_OTHER, os.SCHED_BATCH):
+                os.sched_setscheduler(pid, os.SCHED_BATCH if batch else os.SCHED_OTHER, os.sched_param(0))
+
+
 def tree_memory(pid: int) -> int:
     """Bytes held by a process and its descendants. Where the system reports PSS, shared pages count once."""
     total = 0
@@ -90,10 +101,7 @@ class ServerProcess:
             self._processes.append(
                 subprocess.Popen(watchdog, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0)
             )
-        if hasattr(os, "SCHED_BATCH"):
-            # A server that wakes up must not take the core from the client in the middle of a batch of sends.
-            with contextlib.suppress(OSError):
-                os.sched_setscheduler(server.pid, os.SCHED_BATCH, os.sched_param(0))
+        set_batch_scheduling(server.pid, True)
 
     def exit_reason(self) -> str | None:
         """How the server ended, or None while it runs."""

@@ -93,7 +93,9 @@ def spaces(saved: Checkpoint) -> tuple[gym.Space, gym.Space]:
 
 
 def check_spaces(saved: Checkpoint, env_id: str, observation_space: gym.Space, action_space: gym.Space) -> None:
-    for kind, theirs, ours in zip(("observations", "actions"), spaces(saved), (observation_space, action_space), strict=True):
+    for kind, theirs, ours in zip(
+        ("observations", "actions"), spaces(saved), (observation_space, action_space), strict=True
+    ):
         if theirs != ours:
             raise PpomuxError(
                 f"the checkpoint is from {saved['args']['env_id']}, with {kind} {one_line(theirs)}, "
@@ -102,7 +104,9 @@ def check_spaces(saved: Checkpoint, env_id: str, observation_space: gym.Space, a
 
 
 def restore_weights(agent: nn.Module, saved: Checkpoint) -> None:
-    ours, theirs = ({name: tuple(t.shape) for name, t in state.items()} for state in (agent.state_dict(), saved["agent"]))
+    ours, theirs = (
+        {name: tuple(t.shape) for name, t in state.items()} for state in (agent.state_dict(), saved["agent"])
+    )
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             hidden = " ".join(map(str, saved["args"]["hidden"]))

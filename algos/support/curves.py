@@ -18,7 +18,7 @@ from net.errors import PpomuxError
 
 
 class CurveWriter:
-    """Writes in the caller's thread, unlike `SummaryWriter`: a full disk is an ordinary error, and a kill loses nothing."""
+    """Writes in the caller's thread, unlike `SummaryWriter`: a full disk is a plain error, a kill loses nothing."""
 
     def __init__(self, folder: Path, step: int, args: RunArgs) -> None:
         self._wandb = _start_wandb(folder, args) if args.track else None

@@ -64,7 +64,7 @@ def parse(args_class: type[A], argv: Sequence[str], prog: str = "") -> A:
 
 
 def from_values(args_class: type[A], values: dict[str, Any]) -> A:
-    """Build arguments from a dict. Flags that it lacks get their defaults, and those that the class lacks are skipped."""
+    """Build arguments from a dict. Flags that it lacks get their defaults; those the class lacks are skipped."""
     names = {field.name for field in dataclasses.fields(args_class)}
     return args_class(**{name: value for name, value in values.items() if name in names})
 

@@ -27,7 +27,10 @@ class Progress:
         speed = scalars["charts/SPS"]
         parts = [f"step {step:,}", f"{speed:,.0f} steps/s"]
         if "charts/return_last_100" in scalars:
-            parts += [f"return {scalars['charts/return_last_100']:.1f}", f"length {scalars['charts/length_last_100']:.0f}"]
+            parts += [
+                f"return {scalars['charts/return_last_100']:.1f}",
+                f"length {scalars['charts/length_last_100']:.0f}",
+            ]
         text = "  ".join([*parts, f"{tqdm.format_interval(max(0, self._total - step) / speed)} left"])
         if self._bar is not None:
             self._bar.n = min(step, self._total)

@@ -22,6 +22,7 @@ from algos.support.stopping import Stop, Watch
 from envs import PpomuxError, SocketVectorEnv, make
 from envs.registry import find_spec, robot_task
 from envs.spaces_json import space_to_json
+from net.process import set_batch_scheduling
 
 SAVE_SECONDS = 30.0  # between saves of last.pt: the most that a SIGKILL can cost, besides the iteration under way
 EVAL_ENVS = 4
@@ -73,6 +74,8 @@ class Run:
             spaces = self.envs.single_observation_space, self.envs.single_action_space
             checkpoint.check_spaces(self._saved, args.env_id, *spaces)
         self.episodes = Episodes(args.num_envs, self.envs.description.get("objectives", ()))
+        set_batch_scheduling(0, True)
+        self._exits.callback(set_batch_scheduling, 0, False)
         self._exits.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         torch.manual_seed(args.seed)  # the same on every rank, so all start with the same weights
@@ -96,7 +99,9 @@ class Run:
         first = self.envs.reset(seed=env_seeds)
         if self._folder:
             self._folder.record_setup(self.step)
-            self._curves = self._exits.enter_context(contextlib.closing(CurveWriter(self._folder.path, self.step, args)))
+            self._curves = self._exits.enter_context(
+                contextlib.closing(CurveWriter(self._folder.path, self.step, args))
+            )
             self._save()
             flags = "  ".join(f"{name}={value}".replace(" ", "") for name, value in dataclasses.asdict(args).items())
             say(f"{textwrap.fill(flags, 118, break_on_hyphens=False)}\nRun folder: {self._folder.path}")
@@ -144,7 +149,9 @@ class Run:
         self.step += args.num_envs * args.num_steps * ranks.size()
         self._whole = True
         scalars = scalars | self.episodes.summarize() | self._seconds
-        scalars["faults/total"] = sum(ranks.gather(self.envs.faults + (self._eval_envs.faults if self._eval_envs else 0)))
+        scalars["faults/total"] = sum(
+            ranks.gather(self.envs.faults + (self._eval_envs.faults if self._eval_envs else 0))
+        )
         scalars["charts/SPS"] = (self.step - self._began[1]) / (time.monotonic() - self._began[0])
         if not self._folder:
             return
@@ -203,7 +210,9 @@ class Run:
             if robot_task(args.env_id):
                 options["connect"] = None  # an official server has no room for a second robot
             self._eval_envs = self._make_envs(min(EVAL_ENVS, args.eval_episodes), "servers/eval", options)
-        episodes = evaluation.evaluate(self._eval_envs, evaluation.noiseless(self._agent), args.eval_episodes, args.seed)
+        episodes = evaluation.evaluate(
+            self._eval_envs, evaluation.noiseless(self._agent), args.eval_episodes, args.seed
+        )
         summary = evaluation.summarize(episodes)
         metrics, mean = summary.pop("metrics"), summary["mean_return"]
         best = self._best_return is None or mean >= self._best_return
@@ -213,7 +222,10 @@ class Run:
         scalars = {"episodic_return": mean, "episodic_length": summary["mean_length"], **metrics}
         scalars = {f"eval/{name}": value for name, value in scalars.items()}
         self._curves.add(self.step, scalars | {"time/evaluating": time.monotonic() - began})
-        say(f"Evaluation at step {self.step:,}: return {mean:.1f}, length {summary['mean_length']:.0f}" + best * ", best")
+        say(
+            f"Evaluation at step {self.step:,}: return {mean:.1f}, length {summary['mean_length']:.0f}"
+            + best * ", best"
+        )
         if args.stop_at_return is not None and mean >= args.stop_at_return:
             raise Stop(f"Reached --stop-at-return {args.stop_at_return:g}")
 

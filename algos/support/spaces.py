@@ -29,7 +29,10 @@ def _flatten_leaf(leaf: Leaf, batch: np.ndarray) -> np.ndarray:
     if isinstance(leaf, Box | MultiBinary):
         return rows.astype(np.float32, copy=False)
     counts, starts = _choices(leaf)
-    one_hot = [rows[:, n, None] == start + np.arange(count) for n, (count, start) in enumerate(zip(counts, starts, strict=True))]
+    one_hot = [
+        rows[:, n, None] == start + np.arange(count)
+        for n, (count, start) in enumerate(zip(counts, starts, strict=True))
+    ]
     return np.concatenate(one_hot, axis=1, dtype=np.float32)
 
 

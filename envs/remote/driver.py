@@ -73,7 +73,13 @@ class RemoteDriver(Driver):
         info = _batch_infos([self._infos[env] for env in envs])
         for env in envs:
             self._infos[env] = {}
-        return observations, heads["reward"] * stepped, heads["terminated"] & stepped, heads["truncated"] & stepped, info
+        return (
+            observations,
+            heads["reward"] * stepped,
+            heads["terminated"] & stepped,
+            heads["truncated"] & stepped,
+            info,
+        )
 
     def render_message(self) -> bytes:
         return wire.PICTURE

@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -15,7 +16,10 @@ from envs.registry import env_name, find_spec
 from envs.remote import wire
 from envs.spaces_json import space_to_json
 from net.errors import PpomuxError, ProtocolError
-from net.mux import Mux
+from net.mux import Connection, Mux
+
+# Seconds that answers may be held back. Cheap envs run faster in a row than with a send after each.
+HOLD = 0.003
 
 
 class Session:
@@ -90,29 +94,41 @@ def session_maker(env_id: str, env_kwargs: dict[str, Any]) -> Callable[[], Sessi
 def serve(listener: socket.socket, make_session: Callable[[], Session]) -> None:
     """Serve until the process ends, then close every env."""
     mux = Mux(wire.MAX_FRAME, listener)
-    sessions: set[Session] = set()
+    sessions: dict[Connection, Session] = {}
+    held: list[tuple[Connection, bytes]] = []
+
+    def answer(connection: Connection, request: bytes) -> bytes:
+        if connection in sessions:
+            return sessions[connection].answer(request)
+        wire.check_greeting(request)
+        sessions[connection] = make_session()
+        return sessions[connection].hello()
+
+    def release() -> float:
+        for connection, message in held:
+            mux.send(connection, message)
+        held.clear()
+        return time.monotonic() + HOLD
+
     try:
         while True:
-            for connection, requests in mux.poll(None):
-                for request in requests if isinstance(requests, list) else ():
-                    try:
-                        if connection.owner:
-                            answer = connection.owner.answer(request)
-                        else:
-                            wire.check_greeting(request)
-                            connection.owner = make_session()
-                            sessions.add(connection.owner)
-                            answer = connection.owner.hello()
-                    except Exception as error:
-                        mux.send(connection, _bad_news(error))
-                        mux.drop(connection)
-                        break
-                    mux.send(connection, answer)
-                if connection.closed and connection.owner in sessions:
-                    sessions.remove(connection.owner)
-                    _close(connection.owner)
+            events = mux.poll(None)
+            release_at = time.monotonic() + HOLD
+            for connection, requests in events:
+                try:
+                    for request in requests if isinstance(requests, list) else ():
+                        held.append((connection, answer(connection, request)))
+                        if time.monotonic() > release_at:
+                            release_at = release()
+                except Exception as error:
+                    held.append((connection, _bad_news(error)))
+                    release()
+                    mux.drop(connection)
+                if connection.closed and connection in sessions:
+                    _close(sessions.pop(connection))
+            release()
     finally:
-        for session in sessions:
+        for session in sessions.values():
             _close(session)
 
 

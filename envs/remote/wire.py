@@ -64,7 +64,9 @@ class Layout:
         if not 0 < self.size < MAX_FRAME:
             raise ProtocolError(f"has a space whose values take {self.size} bytes (the limit is {MAX_FRAME})")
         offsets = np.cumsum([0, *(dtype.itemsize * math.prod(shape) for dtype, shape in self._parts)]).tolist()
-        self._floats = [(d, math.prod(s), at) for (d, s), at in zip(self._parts, offsets, strict=False) if d.kind == "f"]
+        self._floats = [
+            (d, math.prod(s), at) for (d, s), at in zip(self._parts, offsets, strict=False) if d.kind == "f"
+        ]
 
     def pack(self, value: Any) -> bytes:
         data = b""

@@ -39,21 +39,21 @@ class Walk(Task):
     """`reset(options={"command": (forward, sideways, turn)})` fixes an episode's command; otherwise it is random."""
 
     defaults: ClassVar = {
-        "total_timesteps": 3_000_000,
+        "total_timesteps": 2_500_000,
         "num_envs": 20,
         "num_steps": 128,
         "num_minibatches": 5,
         "update_epochs": 5,
-        "learning_rate": 5e-4,
+        "learning_rate": 8e-4,
         "gamma": 0.97,
-        "gae_lambda": 0.9,
+        "gae_lambda": 0.92,
         "init_log_std": -1.0,
         "hidden": (256, 128),
     }
     weights: ClassVar = {
         "alive": 0.5,
         "forward": 2.0,
-        "sideways": 1.0,
+        "sideways": 1.5,
         "turn": 1.0,
         "stepping": 0.7,
         "tilt": -5.0,

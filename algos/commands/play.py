@@ -1,0 +1,79 @@
+"""`ppomux play`"""
+
+import itertools
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from algos.commands import video
+from algos.commands.subject import Subject, SubjectOptions
+from algos.support.evaluation import play
+from envs import PpomuxError, SocketVectorEnv, Walk
+from envs.registry import robot_task
+
+VIDEO_SECONDS = 10.0
+
+
+@dataclass
+class Options(SubjectOptions):
+    """Watch a policy in real time: a robot in the official server's viewer, any other env in its own window."""
+
+    speed: float = 1.0
+    """2 is twice as fast as real time"""
+    seconds: float | None = None
+    """simulated time to play (default: until Ctrl-C, or 10 for a video)"""
+    command: tuple[float, float, float] | None = None
+    """for a walk: a fixed forward, sideways and turning speed (default: random ones)"""
+    video: Path | None = None
+    """record into this .mp4 or .gif instead, which needs no display"""
+
+
+def main(options: Options) -> None:
+    for flag, value in (("--speed", options.speed), ("--seconds", options.seconds)):
+        if value is not None and not 0 < value < math.inf:
+            raise PpomuxError(f"{flag} must be above 0, got {value}")
+    subject = Subject(options)
+    task = robot_task(subject.env_id)
+    if options.command and (task is not Walk or not all(map(math.isfinite, options.command))):
+        raise PpomuxError("--command takes three finite speeds, and is for T1Walk-v0")
+
+    if options.video:
+        video.prepare(options.video, subject.env_id)
+        with subject.make_envs(1, "fast", "rgb_array") as envs:
+            steps = _steps(envs, subject, options, options.seconds or VIDEO_SECONDS)
+            video.record(options.video, envs, steps, options.speed)
+        print(f"Wrote {options.video}")
+        return
+
+    has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if not has_display and not options.connect:
+        raise PpomuxError("there is no display to open a window on: record with --video walk.mp4 instead")
+    logging.getLogger("ppomux").disabled = True  # closing the window is no fault to report
+    with subject.make_envs(1, "official" if task else "fast", "human") as envs:
+        due = time.monotonic()
+        for _ in _steps(envs, subject, options, options.seconds):
+            if envs.faults:
+                print("The simulator has closed.")
+                break
+            due = max(due + 1 / (envs.metadata["render_fps"] * options.speed), time.monotonic() - 0.1)
+            time.sleep(max(0.0, due - time.monotonic()))
+
+
+def _steps(envs: SocketVectorEnv, subject: Subject, options: Options, seconds: float | None) -> Iterator[None]:
+    """Play episode after episode, pausing after every step."""
+    policy = subject.policy(envs)
+
+    def forever() -> Iterator[None]:
+        for seed in itertools.count(options.seed):
+            envs.async_reset(seed=seed, options={"command": options.command} if options.command else None)
+            for finished in play(envs, policy, [1]):
+                for episode in finished:
+                    print(f"return {episode.total:.2f}, length {episode.length}", flush=True)
+                yield
+
+    return itertools.islice(forever(), None if seconds is None else math.ceil(seconds * envs.metadata["render_fps"]))

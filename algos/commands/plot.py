@@ -1,0 +1,77 @@
+"""`ppomux plot`"""
+
+import io
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from algos.support.curves import Point, read_curves
+from algos.support.failure import optional
+from algos.support.files import write_atomically
+from net.errors import PpomuxError
+
+
+@dataclass
+class Options:
+    """Draw learning curves in the terminal, or into a PNG."""
+
+    runs: tyro.conf.Positional[tuple[Path, ...]]
+    """run folders"""
+    tag: str = "charts/return_last_100"
+    """any of the run's TensorBoard tags"""
+    out: Path | None = None
+    """write this PNG instead of drawing in the terminal"""
+
+
+def main(options: Options) -> None:
+    if not options.runs:
+        raise PpomuxError("name at least one run folder")
+    if options.out and options.out.suffix != ".png":
+        raise PpomuxError(f"--out must end in .png, got {options.out}")
+    distinct = len({run.resolve().name for run in options.runs}) == len(options.runs)
+    curves = {run.resolve().name if distinct else str(run): _curve(run, options.tag) for run in options.runs}
+    if options.out:
+        write_atomically(options.out, _png(curves, options.tag))
+        print(f"Wrote {options.out}")
+    else:
+        print(_text(curves, options.tag))
+
+
+def _curve(run: Path, tag: str) -> list[Point]:
+    curves = read_curves(run)
+    if not curves:
+        raise PpomuxError(f"{run} has no curves: it is not a run folder, or its first update is not done")
+    if tag not in curves:
+        raise PpomuxError(f"{run} has no curve {tag}. It has: {', '.join(sorted(curves))}")
+    return curves[tag]
+
+
+def _text(curves: dict[str, list[Point]], tag: str) -> str:
+    plotext = optional("plotext", "plot")
+    columns, rows = shutil.get_terminal_size()
+    plotext.clear_figure()
+    plotext.theme("clear")
+    plotext.plot_size(columns, min(rows - 1, 30))
+    for (name, points), colour in zip(
+        curves.items(), ["blue", "red", "green", "magenta", "cyan"] * len(curves), strict=False
+    ):
+        plotext.plot([p.step for p in points], [p.value for p in points], label=name, color=colour)
+    plotext.title(tag)
+    plotext.xlabel("steps")
+    return plotext.build() if sys.stdout.isatty() else plotext.uncolorize(plotext.build())
+
+
+def _png(curves: dict[str, list[Point]], tag: str) -> bytes:
+    figure = optional("matplotlib.figure", "plot").Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, points in curves.items():
+        axes.plot([point.step for point in points], [point.value for point in points], label=name)
+    axes.set(xlabel="steps", ylabel=tag)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=100)
+    return file.getvalue()

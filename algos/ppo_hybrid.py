@@ -1,0 +1,521 @@
+"""Proximal Policy Optimization for discrete, mixed and multi-objective policies, in one file.
+
+It reads like ppo_continuous.py, and the functions that both files have under one name are identical where they can
+be. This file adds:
+
+- actions made of discrete choices and continuous values, each kind with a clipped surrogate of its own;
+- masks of legal options, and images among the observations;
+- one `Expert`, an actor with its critic, for each objective that the env can make active.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from algos.support import ranks
+from algos.support.episodes import Episodes
+from algos.support.launch import launch
+from algos.support.options import RunArgs
+from algos.support.run import Run
+from algos.support.spaces import ActionLayout, HybridInputs
+from envs import PpomuxError, SocketVectorEnv
+
+Batch = dict[str, Tensor]  # one row per transition
+GATHER = 0.002  # seconds that ready envs wait for others to join their batch
+
+
+@dataclass
+class Args(RunArgs):
+    """Train a policy for discrete or mixed actions with PPO. The defaults shown are those of the chosen --env-id."""
+
+    algorithm: ClassVar[str] = "ppo_hybrid"
+
+    env_id: str = "Arena-v0"
+    """any Gymnasium env, as Name-v0 or module:Name-v0"""
+    total_timesteps: int = 500_000
+    """env steps to train for, over all envs"""
+    num_envs: int = 16
+    """envs that run side by side (per rank under torchrun)"""
+    num_steps: int = 128
+    """steps that each env gives to a rollout"""
+    lockstep: bool = False
+    """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
+    learning_rate: float = 1e-3
+    """Adam's step size at the start"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly over the run"""
+    final_learning_rate: float = 0.0
+    """where the annealing ends"""
+    gamma: float = 0.99
+    """the discount factor γ"""
+    gae_lambda: float = 0.95
+    """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
+    num_minibatches: int = 4
+    """gradient steps per pass over a rollout"""
+    update_epochs: int = 6
+    """passes over a rollout"""
+    clip_coef: float = 0.2
+    """ε: how far an action's probability ratio may leave 1 and still pay off"""
+    clip_vloss: bool = False
+    """likewise stop rewarding the critic for moving more than ε"""
+    policy_coef: tuple[float, ...] = (1.0,)
+    """the weight of the policy losses: one value, or one per objective"""
+    ent_coef: tuple[float, ...] = (0.003,)
+    """the weight of the entropy bonus: one value, or one per objective"""
+    vf_coef: tuple[float, ...] = (0.5,)
+    """the weight of the value loss: one value, or one per objective"""
+    spread_result: bool = False
+    """share a won round's info["result_reward"] among its steps, in proportion to their info["time_left"]"""
+    max_grad_norm: float = 0.5
+    """longer gradients are scaled down to this length"""
+    target_kl: float | None = None
+    """end an update after a pass whose mean KL divergence is above this"""
+    norm_adv: bool = True
+    """standardise each rollout's advantages"""
+    norm_obs: bool = True
+    """standardise vector observations by their running mean and variance"""
+    norm_reward: bool = True
+    """scale rewards so that discounted returns have unit variance"""
+    hidden: tuple[int, ...] = (64, 64)
+    """the layer widths of the actor, and of the critic"""
+    init_log_std: float = -0.5
+    """the log of the continuous actions' noise at the start"""
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of the rows. `ranks.total` adds over torchrun's processes, if there are several."""
+    count = ranks.total(x.new_tensor(len(x)))
+    mean = ranks.total(x.sum(0)) / count.clamp(min=1)
+    return count, mean, ranks.total((x - mean).square().sum(0)) / count.clamp(min=1)
+
+
+class Normalizer(nn.Module):
+    """A running mean and variance. They are buffers, so they are saved and exported with the weights."""
+
+    LIMIT = 10.0
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("var", torch.ones(shape))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def std(self) -> Tensor:
+        return (self.var + 1e-8).sqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) / self.std()).clamp(-self.LIMIT, self.LIMIT)
+
+    def update(self, x: Tensor) -> None:
+        count, mean, var = moments(x)
+        self.count += count.long()
+        share, shift = count / self.count.clamp(min=1), mean - self.mean
+        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * shift**2)
+        self.mean += share * shift
+
+
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float) -> nn.Sequential:
+    """Orthogonal weights keep the signal's size through the layers. A small `last_gain` starts the output near 0."""
+    layers: list[nn.Module] = []
+    for width, gain in [*((width, math.sqrt(2)) for width in hidden), (outputs, last_gain)]:
+        linear = nn.Linear(inputs, width)
+        nn.init.orthogonal_(linear.weight, gain)
+        nn.init.zeros_(linear.bias)
+        layers += [linear, nn.ELU()]
+        inputs = width
+    return nn.Sequential(*layers[:-1])
+
+
+def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    return (-0.5 * ((actions - mean) / log_std.exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def gaussian_entropy(log_std: Tensor) -> Tensor:
+    return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+
+class ImageEncoder(nn.Module):
+    """Two strided convolutions and a linear layer. Images stay bytes until they get here."""
+
+    FEATURES = 128
+
+    def __init__(self, channels: int, height: int, width: int) -> None:
+        super().__init__()
+        patch = min(4, height, width)
+        convolutions = nn.Sequential(
+            nn.Conv2d(channels, 16, patch, stride=patch),
+            nn.ReLU(),
+            nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            nn.ReLU(),
+        )
+        size = convolutions(torch.zeros(1, channels, height, width)).numel()
+        self.layers = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(size, self.FEATURES), nn.ELU())
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.layers(image.float() / 255)
+
+
+class Expert(nn.Module):
+    """One objective's actor and critic. They share only the image encoder, which is the costly part."""
+
+    slots: Tensor
+    exists: Tensor
+    starts: Tensor
+
+    def __init__(self, inputs: HybridInputs, actions: ActionLayout, args: Args) -> None:
+        super().__init__()
+        self.num_options, self.num_choices = sum(actions.options), len(actions.options)
+        self.obs_normalizer = Normalizer(inputs.vector_size)
+        self.encoder = ImageEncoder(*inputs.image_shape) if inputs.image_shape[0] else None
+        features = inputs.vector_size + (ImageEncoder.FEATURES if self.encoder else 0)
+        self.actor = mlp(features, args.hidden, self.num_options + len(actions.low), last_gain=0.01)
+        self.critic = mlp(features, args.hidden, 1, last_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((len(actions.low),), float(args.init_log_std)))
+        # Choices differ in their number of options. Padding them to a [choice, option] table handles all at once.
+        counts = torch.tensor(actions.options, dtype=torch.int64)[:, None]
+        option = torch.arange(max(actions.options, default=1))
+        self.register_buffer("exists", option < counts, persistent=False)
+        self.register_buffer("slots", (counts.cumsum(0) - counts + option) * self.exists, persistent=False)
+        self.register_buffer("starts", torch.tensor(actions.starts, dtype=torch.float32), persistent=False)
+
+    def features(self, obs: Tensor, image: Tensor) -> Tensor:
+        """`obs` is already normalised."""
+        return torch.cat([obs, self.encoder(image)], dim=1) if self.encoder else obs
+
+    def policy(self, features: Tensor, action_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The options' log-probabilities, [row, choice, option], and the means of the continuous values."""
+        outputs = self.actor(features)
+        logits = outputs[:, : self.num_options].masked_fill(~action_mask, -1e8)[:, self.slots]
+        return logits.masked_fill(~self.exists, -1e9).log_softmax(-1), outputs[:, self.num_options :]
+
+    def act(self, obs: Tensor, image: Tensor, action_mask: Tensor, noisy: bool) -> Tensor:
+        scores, values = self.policy(self.features(self.obs_normalizer(obs), image), action_mask)
+        if noisy:  # the largest log-probability plus Gumbel noise is a sample of the categorical distribution
+            scores = scores - torch.empty_like(scores).exponential_().clamp(min=1e-20).log()
+            values = torch.addcmul(values, self.log_std.exp(), torch.randn_like(values))
+        return torch.cat([scores.argmax(-1) + self.starts, values], dim=1)
+
+    def judge(self, features: Tensor, action_mask: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-probability of the actions' discrete part and of their continuous part, and the former's entropy."""
+        log_probs, means = self.policy(features, action_mask)
+        chosen = (actions[:, : self.num_choices] - self.starts).long()
+        discrete = log_probs.gather(2, chosen[..., None]).sum((1, 2))
+        continuous = gaussian_log_prob(actions[:, self.num_choices :], means, self.log_std)
+        return discrete, continuous, -(log_probs.exp() * log_probs).sum((1, 2))
+
+
+class Agent(nn.Module):
+    """An expert for each objective. The one whose objective is active acts."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
+        super().__init__()
+        self.objectives: list[str] = description.get("objectives") or ["only"]
+        self.actions = ActionLayout(action_space)
+        self.reader = HybridInputs(observation_space, self.actions, len(self.objectives))
+        self.experts = [Expert(self.reader, self.actions, args) for _ in self.objectives]
+        for number, expert in enumerate(self.experts):
+            self.add_module(f"expert{number}", expert)
+        self.return_normalizer = Normalizer()
+        unbounded = [math.inf] * len(self.actions.options)
+        self.register_buffer(
+            "low", torch.tensor([*(-x for x in unbounded), *self.actions.low.tolist()]), persistent=False
+        )
+        self.register_buffer("high", torch.tensor([*unbounded, *self.actions.high.tolist()]), persistent=False)
+
+    def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The arguments of `forward`, from what an env returned."""
+        return self.reader.read(observations, info)
+
+    def forward(self, obs: Tensor, image: Tensor, action_mask: Tensor, objective: Tensor) -> Tensor:
+        """The policy without its noise. It asks every expert, since an exported graph cannot branch on its data."""
+        actions = self.experts[0].act(obs, image, action_mask, noisy=False)
+        for number, expert in enumerate(self.experts[1:], start=1):
+            actions = torch.where(
+                objective[:, None] == number, expert.act(obs, image, action_mask, noisy=False), actions
+            )
+        return actions.clamp(self.low, self.high)
+
+    def sample(self, inputs: Batch) -> Tensor:
+        return self.by_objective(
+            inputs, lambda expert, x: expert.act(x["obs"], x["image"], x["action_mask"], noisy=True)
+        )
+
+    def values(self, inputs: Batch) -> Tensor:
+        def value(expert: Expert, x: Batch) -> Tensor:
+            return expert.critic(expert.features(expert.obs_normalizer(x["obs"]), x["image"])).squeeze(-1)
+
+        return self.by_objective(inputs, value)
+
+    def by_objective(self, inputs: Batch, function: Callable[[Expert, Batch], Tensor]) -> Tensor:
+        """Apply a function to each expert and its own rows, and return the results in the order of the rows."""
+        if len(self.experts) == 1:
+            return function(self.experts[0], inputs)
+        groups = [(inputs["objective"] == number).nonzero()[:, 0] for number in range(len(self.experts))]
+        results = [function(expert, select(inputs, rows)) for expert, rows in zip(self.experts, groups, strict=True)]
+        return torch.cat(results)[torch.cat(groups).argsort()]
+
+
+def select(batch: Batch, rows: Tensor) -> Batch:
+    return {name: column.index_select(0, rows) for name, column in batch.items()}
+
+
+class Rollout:
+    """T steps of N envs. Row t holds the agent's inputs, the action taken on them, and what came of that action.
+
+    The step after an episode's end only resets the env, and a step that a server's fault cut short has no outcome.
+    Such rows are not `valid`, and nothing learns from them.
+    """
+
+    def __init__(self, steps: int, first_inputs: dict[str, np.ndarray], action_size: int) -> None:
+        shape = (steps, len(first_inputs["obs"]))
+        self.inputs = {name: np.repeat(rows[None], steps + 1, axis=0) for name, rows in first_inputs.items()}
+        self.actions = np.zeros((*shape, action_size), np.float32)
+        self.rewards, self.result_reward, self.time_left = np.zeros((3, *shape), np.float32)
+        self.terminated, self.valid = np.zeros((2, *shape), bool)
+        # These two carry over from one rollout to the next.
+        self.ended = np.zeros(shape[1], bool)
+        self.running_return = np.zeros(shape[1], np.float32)
+
+
+@torch.inference_mode()
+def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Episodes, lockstep: bool) -> None:
+    """Fill the rollout, acting for whichever envs are ready. Each gives exactly T rows, so fast ones count no more."""
+    steps, num_envs = rollout.valid.shape
+    device = agent.low.device
+    for buffer in rollout.inputs.values():
+        buffer[0] = buffer[steps]
+    cursor = np.zeros(num_envs, np.int64)  # each env's next row
+    ids = np.arange(num_envs)
+    while cursor.min() < steps:
+        ids = ids[cursor[ids] < steps]
+        if len(ids):
+            row = cursor[ids]
+            inputs = {name: torch.from_numpy(buffer[row, ids]).to(device) for name, buffer in rollout.inputs.items()}
+            rollout.actions[row, ids] = actions = agent.sample(inputs).cpu().numpy()
+            envs.send(agent.actions.for_env(actions), ids)
+
+        obs, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if lockstep else GATHER)
+        ids = info["env_id"]
+        row = cursor[ids]
+        for name, rows in agent.inputs(obs, info).items():
+            rollout.inputs[name][row + 1, ids] = rows
+        rollout.rewards[row, ids] = rewards
+        rollout.result_reward[row, ids] = info.get("result_reward", 0) * info.get("is_success", False)
+        rollout.time_left[row, ids] = info.get("time_left", 0)
+        rollout.terminated[row, ids] = terminated
+        rollout.valid[row, ids] = valid = ~(rollout.ended[ids] | info.get("fault", False))
+        rollout.ended[ids] = ended = terminated | truncated
+        cursor[ids] = row + 1
+        episodes.record(ids, rewards, valid, ended, info)
+
+
+def spread_results(rollout: Rollout) -> None:
+    """Move each won round's result reward from its last step to all its steps, in proportion to the time then left.
+
+    The round's total stays the same. Steps that fell in an earlier rollout have been learned from, and get no share.
+    """
+    for last, env in np.argwhere(rollout.result_reward * rollout.valid):
+        first = 1 + np.flatnonzero(~rollout.valid[:last, env]).max(initial=-1)
+        time_left, result = rollout.time_left[first : last + 1, env], rollout.result_reward[last, env]
+        if time_left.sum() > 0:
+            rollout.rewards[last, env] -= result
+            rollout.rewards[first : last + 1, env] += result * time_left / time_left.sum()
+
+
+def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Tensor:
+    """Divide rewards by the spread of the discounted return, so that one learning rate suits any reward's units."""
+    returns = np.empty_like(rollout.rewards)
+    for t, (rewards, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
+        returns[t] = rollout.running_return = (gamma * rollout.running_return + rewards) * valid
+    device = normalizer.mean.device
+    normalizer.update(torch.from_numpy(returns[rollout.valid]).to(device))
+    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.LIMIT, normalizer.LIMIT)
+
+
+def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Generalised advantage estimation. `values` has one row more than the others.
+
+    An episode's true last observation sits in the invalid row that follows it. So after a time limit the critic's
+    value of that observation stands in for the rest, after a termination nothing does, and either way the invalid
+    row's advantage of zero keeps the next episode from leaking back.
+    """
+    surprises = rewards + gamma * ~terminated * values[1:] - values[:-1]
+    advantages = torch.zeros_like(values)
+    for t in reversed(range(len(rewards))):
+        advantages[t] = valid[t] * (surprises[t] + gamma * gae_lambda * advantages[t + 1])
+    return advantages[:-1]
+
+
+def standardize(advantages: Tensor) -> Tensor:
+    _, mean, var = moments(advantages)
+    return (advantages - mean) / (var.sqrt() + 1e-8)
+
+
+@torch.no_grad()
+def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
+    """Turn a rollout into training rows for each expert. An objective that never came up gets none."""
+    if args.spread_result:
+        spread_results(rollout)
+    device = agent.low.device
+    actions, rewards, terminated, valid = (
+        torch.from_numpy(array).to(device)
+        for array in (rollout.actions, rollout.rewards, rollout.terminated, rollout.valid)
+    )
+    if args.norm_reward:
+        rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
+    inputs = {name: torch.from_numpy(buffer).to(device).flatten(0, 1) for name, buffer in rollout.inputs.items()}
+    # Where the objective changes within an episode, one critic's value follows on from the other's.
+    values = agent.values(inputs).view(-1, valid.shape[1])
+    advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)
+    columns = inputs | {
+        "actions": actions.flatten(0, 1),
+        "values": values.flatten(),
+        "advantages": advantages.flatten(),
+    }
+
+    batches = []
+    for number, expert in enumerate(agent.experts):
+        batch = select(columns, (valid.flatten() & (inputs["objective"][: valid.numel()] == number)).nonzero()[:, 0])
+        raw_obs, batch["obs"] = batch["obs"], expert.obs_normalizer(batch["obs"])
+        if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
+            expert.obs_normalizer.update(raw_obs)
+        features = expert.features(batch["obs"], batch["image"])
+        batch["discrete"], batch["continuous"], _ = expert.judge(features, batch["action_mask"], batch["actions"])
+        batch["returns"] = batch["values"] + batch["advantages"]
+        if args.norm_adv:
+            batch["advantages"] = standardize(batch["advantages"])
+        batches.append(batch)
+    return batches
+
+
+def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_coef: float) -> tuple[Tensor, Tensor, Tensor]:
+    """PPO's policy loss, with an estimate of the KL divergence and the share of clipped rows.
+
+    The ratio says how much likelier an action is now than when it was taken. The loss pays for raising it where the
+    advantage is positive and lowering it where negative, but pays nothing more once it is ε away from 1.
+    """
+    ratio = log_ratio.exp()
+    loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages).mean()
+    with torch.no_grad():
+        change = ratio - 1
+        return loss, (change - log_ratio).mean(), (change.abs() > clip_coef).float().mean()
+
+
+def critic_loss(values: Tensor, batch: Batch, args: Args) -> Tensor:
+    errors = (values - batch["returns"]).square()
+    if args.clip_vloss:
+        clipped = batch["values"] + (values - batch["values"]).clamp(-args.clip_coef, args.clip_coef)
+        errors = torch.max(errors, (clipped - batch["returns"]).square())
+    return 0.5 * errors.mean()
+
+
+def ppo_loss(agent: Expert, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """One expert's loss, and its parts for the log. Each kind of action is clipped on its own."""
+    features = agent.features(batch["obs"], batch["image"])
+    discrete, continuous, discrete_entropy = agent.judge(features, batch["action_mask"], batch["actions"])
+    kinds = {}
+    if agent.num_choices:
+        kinds["discrete"] = discrete, discrete_entropy.mean()
+    if len(agent.log_std):
+        kinds["continuous"] = continuous, gaussian_entropy(agent.log_std)
+    parts = {"value_loss": critic_loss(agent.critic(features).squeeze(-1), batch, args)}
+    for kind, (log_probs, entropy) in kinds.items():
+        loss, approx_kl, clipfrac = clipped_surrogate(log_probs - batch[kind], batch["advantages"], args.clip_coef)
+        parts |= {f"{kind}_policy_loss": loss, f"{kind}_entropy": entropy, f"{kind}_clipfrac": clipfrac}
+        for name, value in (("policy_loss", loss), ("entropy", entropy), ("approx_kl", approx_kl)):
+            parts[name] = parts[name] + value if name in parts else value
+    (policy_coef,), (vf_coef,), (ent_coef,) = args.policy_coef, args.vf_coef, args.ent_coef
+    return policy_coef * parts["policy_loss"] + vf_coef * parts["value_loss"] - ent_coef * parts["entropy"], parts
+
+
+def args_by_objective(args: Args, count: int) -> list[Args]:
+    """A copy of the flags for each objective, with only that objective's coefficients."""
+    columns: dict[str, Any] = {name: getattr(args, name) for name in ("policy_coef", "vf_coef", "ent_coef")}
+    for name, values in columns.items():
+        if len(values) not in (1, count):
+            flag = name.replace("_", "-")
+            raise PpomuxError(f"--{flag} has {len(values)} values, but the env has {count} objective(s)")
+    chosen: list[dict[str, Any]] = [{name: (v[n % len(v)],) for name, v in columns.items()} for n in range(count)]
+    return [dataclasses.replace(args, **coefficients) for coefficients in chosen]
+
+
+def update(agent: Expert, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+    """Take several passes of minibatch gradient steps over one batch. Return the last pass's mean statistics."""
+    size = len(batch["returns"])
+    num_minibatches = min(args.num_minibatches, ranks.most(size))  # the same on every rank, or they would hang
+    if not num_minibatches:
+        return {}
+    parameters = list(agent.parameters())
+    for _ in range(args.update_epochs):
+        history = []
+        for rows in torch.randperm(size, device=batch["returns"].device).tensor_split(num_minibatches):
+            loss, parts = ppo_loss(agent, {name: column.index_select(0, rows) for name, column in batch.items()}, args)
+            optimizer.zero_grad()
+            loss.backward()
+            ranks.average_gradients(parameters, weight=len(rows))
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+            history.append(torch.stack(list(parts.values())).detach())
+        # Statistics stay tensors until a pass is over: reading one would make a GPU wait.
+        stats = dict(zip(parts, ranks.mean(torch.stack(history[:size] or history).mean(0), size).tolist(), strict=True))
+        if args.target_kl is not None and stats["approx_kl"] > args.target_kl:
+            break
+    unexplained, spread = moments(batch["returns"] - batch["values"])[2], moments(batch["returns"])[2]
+    return stats | {"explained_variance": float(1 - unexplained / (spread + 1e-8))}
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
+    """The rate follows from the step count alone, so a resumed run goes on where it stopped."""
+    progress = step / args.total_timesteps if args.anneal_lr else 0.0
+    rate = optimizer.param_groups[0]["lr"] = (1 - progress) * args.learning_rate + progress * args.final_learning_rate
+    return rate
+
+
+def main(args: Args) -> None:
+    # `Run` holds all that is not learning: servers, seeds, the run folder, logs, evaluation and signals.
+    with Run(args) as run:
+        envs = run.envs
+        agent = Agent(envs.single_observation_space, envs.single_action_space, envs.description, args).to(run.device)
+        settings = args_by_objective(args, len(agent.experts))
+        # Adam skips parameters without a gradient, so one expert's update leaves the others exactly as they are.
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        obs, info = run.begin(agent, optimizer)  # loads --resume or --init-from, and resets the envs
+        rollout = Rollout(args.num_steps, agent.inputs(obs, info), agent.actions.size)
+
+        while run.unfinished():
+            with run.collecting():
+                collect(envs, agent, rollout, run.episodes, args.lockstep)
+            with run.updating():
+                scalars = {"charts/learning_rate": set_learning_rate(optimizer, run.step, args)}
+                batches = prepare(agent, rollout, args)
+                for objective, expert, batch, its_args in zip(
+                    agent.objectives, agent.experts, batches, settings, strict=True
+                ):
+                    share = len(batch["returns"]) / rollout.valid.size  # fewer rows make fewer minibatches, not smaller
+                    its_args.num_minibatches = ranks.most(math.ceil(share * args.num_minibatches))
+                    prefix = f"losses/{objective}/" if len(agent.experts) > 1 else "losses/"
+                    scalars |= {
+                        prefix + name: value for name, value in update(expert, optimizer, batch, its_args).items()
+                    }
+            run.report(scalars)
+
+
+if __name__ == "__main__":
+    launch(Args, main)

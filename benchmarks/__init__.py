@@ -1,0 +1,1 @@
+"""Measurements. Each script prints what docs/ reports."""
