@@ -1,0 +1,100 @@
+"""The CPU time of one robot cycle in the fast server and in the client, against bare physics."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+import psutil
+
+from algos.ppo_continuous import GATHER
+from envs import SocketVectorEnv
+from envs.robocup.driver import RobotDriver
+from envs.robocup.fast_server.commands import CommandParser
+from envs.robocup.fast_server.world import Physics, World
+from envs.robocup.stand import Stand
+from envs.robocup.t1 import SUBSTEPS
+from net.process import set_batch_scheduling
+
+NUM_ENVS, STEPS = 20, 4000
+
+
+class Cost(NamedTuple):
+    """Microseconds per cycle."""
+
+    physics: float
+    server: float
+    client: float
+
+
+class RecordingDriver(RobotDriver):
+    def __init__(self) -> None:
+        super().__init__(Stand(NUM_ENVS))
+        self.sent: list[list[bytes]] = [[] for _ in range(NUM_ENVS)]
+
+    def reset_messages(self, env: int, seed: int | None, options: dict | None) -> Sequence[bytes]:
+        messages = super().reset_messages(env, seed, options)
+        self.sent[env] += messages
+        return messages
+
+    def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
+        messages = super().step_messages(ids, actions)
+        for env, message in zip(ids.tolist(), messages, strict=True):
+            self.sent[env].append(message)
+        return messages
+
+
+def measure() -> Cost:
+    """Everything runs on one core, so that the three figures are taken under the same conditions."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    set_batch_scheduling(0, True)
+    try:
+        driver = RecordingDriver()
+        server, client = _collect(driver)
+        cycles = sum(map(len, driver.sent))
+        return Cost(*(1e6 * seconds / cycles for seconds in (_replay(driver.sent), server, client)))
+    finally:
+        set_batch_scheduling(0, False)
+        os.sched_setaffinity(0, cores)
+
+
+def _collect(driver: RecordingDriver) -> tuple[float, float]:
+    """Step as the trainer does, with an untrained policy's noise drawn beforehand in place of the network."""
+    noise = np.random.default_rng(0).normal(size=(STEPS + NUM_ENVS, 23)).astype(np.float32)
+    with SocketVectorEnv(driver, NUM_ENVS, ["envs.robocup.fast_server"]) as envs:
+        server = psutil.Process(envs.server_pids[0])
+        server_before, client_before = sum(server.cpu_times()[:2]), time.thread_time()
+        envs.async_reset(seed=0)
+        taken = 0
+        while taken < STEPS:
+            ids = envs.recv(NUM_ENVS, patience=GATHER)[4]["env_id"]
+            envs.send(noise[taken : taken + len(ids)], ids)
+            taken += len(ids)
+        envs.recv(NUM_ENVS)
+        client = time.thread_time() - client_before
+        time.sleep(0.1)  # the server answers first and steps afterwards
+        return sum(server.cpu_times()[:2]) - server_before, client
+
+
+def _replay(sent: list[list[bytes]]) -> float:
+    """Time a loop of nothing but `mj_step` over the same motion, one robot after another, on the server's own model."""
+    physics, seconds = Physics(), 0.0
+    for messages in sent:
+        world, script = World(physics), []
+        for message in messages:  # work out each cycle's controls, and the state after each beam, beforehand
+            commands = CommandParser().parse(message)
+            world.apply(commands)
+            script.append((world.data.ctrl.copy(), world.data.qpos.copy() if commands.beam else None))
+        world.step()  # puts its gains into the model
+        model, data, controls = physics.model, world.data, world.data.ctrl
+        began = time.thread_time()
+        for control, beamed in script:
+            controls[:] = control
+            if beamed is not None:
+                data.qpos[:], data.qvel[:], data.qacc_warmstart[:] = beamed, 0, 0
+            mujoco.mj_step(model, data, SUBSTEPS)
+        seconds += time.thread_time() - began
+    return seconds

@@ -1,0 +1,44 @@
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from algos.support import checkpoint
+from algos.support.curves import read_curves
+from tests.algos import rank_checks
+from tests.helpers import ENVIRONMENT, ROOT, SMALL, alive, free_port, running, train, wait_for
+
+
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
+    return running([*command, *arguments], env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_ranks_agree_with_each_other_and_with_one_process():
+    with torchrun(rank_checks.__file__) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 0, output
+    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    for name, rows in rank_checks.ROWS.items():
+        torch.testing.assert_close(first[name], rank_checks.one_update(rows, [0, 1], 1), rtol=1e-4, atol=1e-5)
+    assert [point.step for point in read_curves(Path("continuous"))["charts/SPS"]] == [64, 128, 192, 256]
+    assert len(list(Path("continuous").glob("events*"))) == 1
+    train("--resume continuous --total-timesteps 288")  # with one rank
+    assert checkpoint.load(Path("continuous/last.pt"))["step"] == 288
+
+
+def test_a_killed_rank_takes_the_job_down_and_a_restart_resumes_it():
+    flags = f"--env-id T1Stand-v0 {SMALL} --total-timesteps 3200 --checkpoint-interval 64".split()
+    with torchrun("--max-restarts", 1, ROOT / "algos/ppo_continuous.py", *flags) as process:
+        wait_for(lambda: len(list(Path().glob("runs/*/checkpoints/*.pt"))) > 1)
+        agent = psutil.Process(process.pid)
+        everyone = agent.children(recursive=True)
+        agent.children()[-1].kill()
+        wait_for(lambda: not any(map(alive, everyone)), 25)  # sooner than torchrun's own SIGKILL, after 30 s
+        output, _ = process.communicate()
+    (folder,) = Path("runs").iterdir()
+    assert process.returncode == 0 and "restarted this job" in output, output
+    assert [point.step for point in read_curves(folder)["charts/SPS"]] == list(range(64, 3201, 64))
+    assert len(list(folder.glob("args-from-*"))) == 2

@@ -1,0 +1,166 @@
+"""The algorithm's parts, against values worked out by hand."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import envs
+from algos import ppo_continuous as ppo
+from algos.support import checkpoint, evaluation
+from algos.support.curves import read_curves
+from algos.support.episodes import Episodes
+from algos.support.spaces import flatten
+from tests.helpers import COUNTER, train
+from tests.toys import Counter
+
+
+def gae(rewards, values, terminated, valid):
+    columns = [
+        torch.tensor(x, dtype=kind)[:, None]
+        for x, kind in zip((rewards, values, terminated, valid), (float, float, bool, bool), strict=True)
+    ]
+    return ppo.gae(*columns, 0.9, 0.8)[:, 0].tolist()
+
+
+@pytest.mark.parametrize("next_episode_pays", [0, 1000])
+@pytest.mark.parametrize(("terminated", "expected"), [(0, [6.904, 8.2, 10]), (1, [2.2384, 1.72, 1])])
+def test_time_limits_bootstrap_falls_do_not_and_nothing_leaks_back(terminated, expected, next_episode_pays):
+    advantages = gae([1, 1, 1, 0, next_episode_pays], [0, 0, 0, 10, 0, 0], [0, 0, terminated, 0, 0], [1, 1, 1, 0, 1])
+    assert advantages[:4] == pytest.approx([*expected, 0])
+
+
+def test_the_bootstrap_is_from_the_last_observation_not_the_one_after_reset():
+    assert gae([1, 0], [2, 10, 100], [0, 0], [1, 0])[0] + 2 == pytest.approx(10)
+
+
+def test_the_last_row_counts():
+    assert gae([1] * 4, [0] * 5, [0] * 4, [1] * 4)[-1] == 1
+
+
+def new_agent(**flags):
+    args = ppo.Args(hidden=(8,), **flags)
+    torch.manual_seed(0)
+    return ppo.Agent(Counter.observation_space, Counter.action_space, {}, args), args
+
+
+def collected(env, agent, steps, lockstep=False):
+    rollout, episodes = ppo.Rollout(steps, env.reset(seed=0)[0], 1), Episodes(env.num_envs)
+    ppo.collect(env, agent, rollout, episodes, lockstep)
+    return rollout, episodes
+
+
+def test_reset_steps_are_neither_trained_on_nor_counted_and_actions_are_stored_unclipped():
+    agent, args = new_agent(init_log_std=-20)
+    agent.actor[-1].weight.data.zero_()
+    agent.actor[-1].bias.data.fill_(3.0)
+    with envs.make(COUNTER, 2) as env:
+        rollout, _ = collected(env, agent, 16)
+    assert (rollout.actions == 3).all() and (rollout.obs[1, :, 1] == 1).all()
+    batch = ppo.prepare(agent, rollout, args)
+    assert batch["obs"][::2, 0].tolist() == [0, 1, 2] * 4
+    assert agent.return_normalizer.count == agent.obs_normalizer.count == 24
+    assert ppo.ppo_loss(agent, batch, args)[1]["old_approx_kl"] == 0  # the first ratio is 1
+
+
+def test_a_slow_reset_stalls_nobody_and_advantages_equal_a_serial_reference():
+    agent, args = new_agent(norm_reward=False, norm_adv=False, norm_obs=False)
+    with envs.make(COUNTER, 3, envs_per_server=1, env_kwargs={"by_seed": {"0": {"reset_seconds": 2}}}) as env:
+        order, recv = [], env.recv
+        env.recv = lambda *a, **k: (results := recv(*a, **k), order.extend(results[4]["env_id"]))[0]
+        rollout, _ = collected(env, agent, 12)
+    assert order[-9:] == [0] * 9  # the others had all their rows before env 0 had reset
+    batch = ppo.prepare(agent, rollout, args)
+    values = agent.critic(torch.from_numpy(rollout.obs)).detach().numpy()[..., 0]
+    expected = np.zeros((12, 3))
+    for t in (10, 9, 8, 6, 5, 4, 2, 1, 0):
+        future = 0 if t % 4 == 2 else values[t + 1] + args.gae_lambda * expected[t + 1]
+        expected[t] = 1 + args.gamma * future - values[t]
+    assert batch["advantages"].numpy() == pytest.approx(expected[rollout.valid], abs=1e-5)
+
+
+@pytest.mark.parametrize("trouble", ["nan", "crash", "hang"])
+def test_no_transition_spans_a_fault(trouble, caplog):
+    agent, args = new_agent()
+    kwargs = {"length": 55, "by_seed": {"2": {"trouble": trouble, "at": 50}}}
+    with envs.make(COUNTER, 3, envs_per_server=1, env_kwargs=kwargs, step_timeout=3) as env:
+        rollout, episodes = collected(env, agent, 60)
+    assert np.flatnonzero(~rollout.valid[:, 2]).tolist() == [49, 50] and not rollout.terminated[:, 2].any()
+    assert (np.diff(rollout.obs[..., 0], axis=0)[rollout.valid] == 1).all()
+    assert episodes.summarize()["charts/episodes"] == 2 and "env 2" in caplog.text
+    ppo.update(agent, torch.optim.Adam(agent.parameters()), ppo.prepare(agent, rollout, args), args)
+    assert checkpoint.finite(agent.state_dict())
+
+
+def random_batch(agent, args, rows):
+    rollout, rng = ppo.Rollout(65, np.zeros((1, 2), np.float32), 1), np.random.default_rng(0)
+    for array in (rollout.obs, rollout.actions, rollout.rewards):
+        array[:] = rng.normal(size=array.shape)
+    rollout.valid[:rows] = True
+    return ppo.prepare(agent, rollout, args)
+
+
+@pytest.mark.parametrize(("rows", "minibatches"), [(65, 2), (65, 64), (1, 4), (0, 4)])
+def test_tiny_minibatches_stay_finite(rows, minibatches):
+    agent, args = new_agent(num_minibatches=minibatches, update_epochs=1)
+    stats = ppo.update(agent, torch.optim.Adam(agent.parameters()), random_batch(agent, args, rows), args)
+    assert checkpoint.finite(agent.state_dict()) and np.isfinite(list(stats.values())).all()
+
+
+@pytest.mark.parametrize(("target_kl", "steps"), [(None, 40), (1e-9, 4)])
+def test_the_kl_stop(target_kl, steps):
+    agent, args = new_agent(target_kl=target_kl)
+    optimizer = torch.optim.Adam(agent.parameters(), 0.01)
+    ppo.update(agent, optimizer, random_batch(agent, args, 64), args)
+    assert optimizer.state[agent.log_std]["step"] == steps
+
+
+def test_the_clipped_value_loss_takes_the_worse_error():
+    batch = {"values": torch.zeros(2), "returns": torch.ones(2)}
+    loss = ppo.critic_loss(torch.tensor([0.9, -1.0]), batch, ppo.Args(clip_vloss=True))
+    assert loss == pytest.approx(0.5 * (0.8**2 + 2**2) / 2)
+
+
+def test_the_normalizer_equals_the_moments_of_all_it_has_seen():
+    normalizer, data = ppo.Normalizer(3), torch.randn(100, 3, generator=torch.manual_seed(0)) * 5 + 20
+    for part in data.split([1, 0, 60, 39]):
+        normalizer.update(part)
+    torch.testing.assert_close((normalizer.mean, normalizer.var), (data.mean(0), data.var(0, correction=0)))
+
+
+def test_episodes_that_end_together_all_count():
+    episodes, yes = Episodes(3), np.ones(3, bool)
+    episodes.record(np.arange(3), np.array([1.0, 2, 3]), yes, yes, {})
+    scalars = episodes.summarize()
+    assert (scalars["charts/episodes"], scalars["charts/episodic_return"]) == (3, 2)
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    by_seed = {str(seed): {"length": length} for seed, length in zip(evaluation.seeds(2, 0), (10, 100), strict=True)}
+    with envs.make(COUNTER, 2, env_kwargs={"by_seed": by_seed}) as env:
+        summary = evaluation.summarize(evaluation.evaluate(env, lambda obs, info: obs[:, :1] * 0, 4, seed=0))
+    assert (summary["mean_return"], summary["mean_length"], summary["min_return"]) == (55, 55, 10)
+    assert summary["ci95"] == pytest.approx(3.1824 * np.std([10, 10, 100, 100], ddof=1) / 2, rel=1e-4)
+
+
+def test_neighbouring_seeds_share_no_stream():
+    assert len({*evaluation.seeds(4, 0), *evaluation.seeds(4, 1)}) == 8
+
+
+def test_dicts_flatten_alike_in_any_order():
+    a, b = ("a", gym.spaces.Box(0, 9, (1,))), ("b", gym.spaces.Discrete(3, start=1))
+    batch = {"b": np.array([2]), "a": np.array([[1.0]])}
+    assert [flatten(gym.spaces.Dict(parts), batch).tolist() for parts in ([a, b], [b, a])] == [[[1, 0, 1, 0]]] * 2
+
+
+def test_it_learns_to_balance_a_pole(tmp_path):
+    train("--env-id InvertedPendulum-v5 --total-timesteps 20480 --num-steps 64 --lockstep --run-dir run")
+    assert read_curves(tmp_path / "run")["eval/episodic_return"][-1].value > 300  # a random policy gets 6
+
+
+def test_lockstep_gives_bit_identical_weights(tmp_path):
+    for name, seed in (("a", 3), ("b", 3), ("c", 4)):
+        flags = "--num-envs 4 --num-steps 64 --total-timesteps 512 --eval-interval 0 --hidden 16"
+        train(f"{flags} --lockstep --seed {seed} --run-dir {name}")
+    a, b, c = (checkpoint.load(tmp_path / name / "last.pt")["agent"] for name in "abc")
+    assert all(torch.equal(a[key], b[key]) for key in a) and not torch.equal(a["log_std"], c["log_std"])

@@ -1,0 +1,94 @@
+"""Signals, limits and faults, against a real trainer process."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from algos.support import checkpoint
+from algos.support.curves import read_curves
+from tests.helpers import COUNTER, ROOT, SMALL, alive, running, servers_of, train, wait_for
+
+SCRIPT = [sys.executable, ROOT / "algos/ppo_continuous.py"]
+RUN, LAST = Path("run"), Path("run/last.pt")
+
+
+def trainer(flags):
+    return running([*SCRIPT, *f"--env-id T1Stand-v0 {SMALL} --run-dir run {flags}".split()])
+
+
+def logged_step(folder=RUN):
+    return points[-1].step if (points := read_curves(folder).get("charts/SPS")) else 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits_even_while_a_server_is_frozen(number):
+    with trainer("--step-timeout 500") as process:
+        wait_for(logged_step)
+        children = psutil.Process(process.pid).children(recursive=True)
+        servers_of(process.pid)[0].suspend()
+        process.send_signal(number)
+        output, _ = process.communicate(timeout=60)
+    assert process.returncode == 0 and f"Stopped by {number.name}" in output and "Traceback" not in output
+    assert checkpoint.load(LAST)["step"] == logged_step() and not any(map(alive, children))
+
+
+def test_sigusr1_saves_and_after_sigkill_nothing_is_left_and_the_run_resumes(refusal):
+    with trainer("--cpus 1") as process:
+        wait_for(logged_step)
+        process.send_signal(signal.SIGUSR1)
+        saved = wait_for(lambda: checkpoint.load(LAST)["step"], 20)
+        wait_for(lambda: logged_step() > saved)
+        assert "in use" in refusal("train --resume run")
+        children = psutil.Process(process.pid).children(recursive=True)
+        assert len({tuple(p.cpu_affinity()) for p in (psutil.Process(process.pid), *children)}) == 1
+        assert len(children[0].cpu_affinity()) == 1
+        servers_of(process.pid)[0].suspend()
+        process.kill()
+        wait_for(lambda: not any(map(alive, children)), 5)
+    saved = checkpoint.load(LAST)["step"]
+    train(f"--resume run --total-timesteps {saved + 32}")
+    assert [point.step for point in read_curves(RUN)["charts/SPS"]] == list(range(32, saved + 33, 32))
+
+
+def test_an_exception_in_the_trainer_leaves_no_server(monkeypatch):
+    servers = []
+    monkeypatch.setattr("algos.ppo_continuous.update", lambda *_: servers.extend(servers_of(os.getpid())) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(f"--env-id T1Stand-v0 {SMALL}")
+    assert servers and not any(map(alive, servers))
+
+
+def test_a_run_outlives_a_killed_and_a_frozen_server():
+    with trainer("--num-envs 4 --envs-per-server 1 --step-timeout 3 --total-timesteps 1920") as process:
+        wait_for(logged_step)
+        first, second, *_ = servers_of(process.pid)
+        first.kill()
+        second.suspend()
+        output, _ = process.communicate()
+    assert process.returncode == 0 and logged_step() == 1920, output
+    assert read_curves(RUN)["faults/total"][-1].value == 2
+
+
+def test_the_memory_limit_saves_and_stops():
+    flags = f"--env-id {COUNTER} --num-envs 1 --env-kwargs trouble=leak at=600 length=600 --memory-limit 900M"
+    with trainer(flags) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 1 and "near its --memory-limit of 900" in output
+    assert checkpoint.load(LAST)["step"] == logged_step() > 0
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_two_runs_at_once_and_then_another():
+    flags = f"--env-id T1Stand-v0 {SMALL} --cpus 1".split()
+    with running([*SCRIPT, *flags]) as first, running([*SCRIPT, *flags]) as second:
+        wait_for(lambda: sum(logged_step(folder) > 0 for folder in Path().glob("runs/*")) == 2)
+        cores = [psutil.Process(process.pid).cpu_affinity() for process in (first, second)]
+        for process in (first, second):
+            process.terminate()
+            assert process.wait() == 0
+    train(" ".join([*flags, "--total-timesteps", "32"]))
+    assert cores[0] != cores[1] and len(list(Path().glob("runs/*/last.pt"))) == 3

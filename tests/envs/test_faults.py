@@ -1,0 +1,124 @@
+"""A failing server costs only the episodes on it."""
+
+import itertools
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+
+import envs
+from envs.remote import wire
+from net import pool
+from net.framing import frame
+from tests.helpers import COUNTER, alive, free_port, served, tampering_proxy, wait_for
+
+TAMPERINGS = {
+    "hang-up": lambda answer: None,
+    "garbage": lambda answer: frame(b"\xff(not a percept"),
+    "oversized frame": lambda answer: b"\x7f\xff\xff\xff",
+    "NaN": lambda answer: frame(re.sub(rb"\(ax [^)]+", b"(ax nan", answer, count=1)),
+    "two answers": lambda answer: frame(answer) * 2,
+    "silence": lambda answer: b"",
+}
+
+
+def faulted(info):
+    return info.get("fault", np.zeros(1, bool))
+
+
+@pytest.mark.parametrize("kind", TAMPERINGS)
+def test_a_bad_answer_cuts_one_episode(kind, fast_server, caplog):
+    armed = []
+
+    def tamper(answer):
+        return TAMPERINGS[armed.pop()](answer) if armed else frame(answer)
+
+    actions = np.zeros((2, 23))
+    with (
+        tampering_proxy(fast_server, tamper) as proxy,
+        envs.make("T1Stand-v0", 2, connect=f"{fast_server},{proxy}", step_timeout=3) as env,
+    ):
+        env.reset(seed=0)
+        before = env.step(actions)[0]
+        armed.append(kind)
+        obs, rewards, terminated, truncated, info = env.step(actions)
+        assert info["fault"].tolist() == truncated.tolist() == [False, True] and not terminated.any()
+        assert (obs[1] == before[1]).all() and rewards[1] == 0 and rewards[0] > 1
+        assert env.step(actions)[1][1] == 0  # the reset
+        assert (env.step(actions)[1] > 1).all() and env.faults == 1
+    assert "env 1" in caplog.text
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_or_frozen_server_is_replaced_with_its_children(number):
+    kwargs = {"length": 1000, "child": True}
+    with envs.make(COUNTER, 4, env_kwargs=kwargs, envs_per_server=2, step_timeout=3) as env:
+        children = env.reset()[1]["child"].tolist()
+        old, actions = env.server_pids, np.zeros((4, 1))
+        os.kill(old[0], number)
+        assert env.step(actions)[4]["fault"].tolist() == [True, False, True, False]
+        env.step(actions)
+        assert env.step(actions)[0][:, 0].tolist() == [1, 3, 1, 3]
+        assert env.server_pids[0] != old[0] and env.server_pids[1] == old[1]
+        wait_for(lambda: [alive(pid) for pid in (old[0], *children)] == [False, False, True, False, True], 5)
+
+
+def test_the_others_keep_stepping_while_one_is_frozen():
+    with envs.make(COUNTER, 2, env_kwargs={"length": 1000}, envs_per_server=1) as env:
+        env.reset()
+        os.kill(env.server_pids[0], signal.SIGSTOP)
+        env.send(np.zeros((2, 1)))
+        for step in range(1, 50):
+            obs, *_, info = env.recv()
+            assert info["env_id"].tolist() == [1] and obs[0, 0] == step
+            env.send(np.zeros((1, 1)), [1])
+
+
+def test_a_leaking_server_is_restarted():
+    kwargs = {"length": 10**9, "trouble": "leak", "at": 2}
+    with envs.make(COUNTER, env_kwargs=kwargs, server_memory_limit=250 << 20) as env:
+        env.reset()
+        old = env.server_pids
+        wait_for(lambda: faulted(env.step(np.zeros((1, 1)))[4]).any())
+        assert env.server_pids != old
+
+
+def test_a_recurring_fault_ends_with_the_servers_log(monkeypatch):
+    monkeypatch.setattr(pool, "MAX_STRIKES", 3)
+    with envs.make(COUNTER, env_kwargs={"trouble": "crash", "at": 2}) as env:
+        env.reset()
+        with pytest.raises(envs.ServerError, match=r"(?s)failed 3 times in a row.*the toy's last words"):
+            for _ in range(20):
+                env.step(np.zeros((1, 1)))
+
+
+def test_an_exception_in_the_env_comes_with_its_traceback():
+    with envs.make(COUNTER, env_kwargs={"trouble": "raise", "at": 1}) as env:
+        env.reset()
+        with pytest.raises(envs.SimulatorError, match=r"(?s)toys\.py.*in misbehave.*KeyError.*own bug"):
+            env.step(np.zeros((1, 1)))
+
+
+def test_start_up_refusals(fast_server):
+    with (
+        served("--env-id", "tests.toys:Sized-v0") as one,
+        served("--env-id", "tests.toys:Sized-v0", "--env-kwargs", "size=2") as two,
+    ):
+        newer = tampering_proxy(one, lambda answer: frame(answer.replace(wire.GREETING, wire.MAGIC + b"\2\0")))
+        with newer as proxy:
+            for env_id, address, message in [
+                ("Sized-v0", f"{one},{two}", "another action space"),
+                ("Sized-v0", proxy, "protocol version 2, not 1"),
+                ("Other-v0", one, "serves Sized-v0, not Other-v0"),
+                ("Sized-v0", fast_server, "A RoboCup server needs a robot task"),
+                ("T1Walk-v0", one, "for a Gymnasium env"),
+                ("T1Walk-v0", f"127.0.0.1:{free_port()}", "cannot reach .*refused"),
+                ("tests.toys:Wordy-v0", None, "unsupported space Text"),
+            ]:
+                with pytest.raises(envs.PpomuxError, match=message):
+                    envs.make(env_id, 2, connect=address)
+        with envs.make("Sized-v0", 2, connect=one) as env:  # a client needs no copy of the env's code
+            env.reset()
+            assert list(itertools.chain(*env.step(np.ones((2, 1)))[0])) == [1, 1, 1, 1]

@@ -1,0 +1,128 @@
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from algos import ppo_continuous
+from algos.support.launch import parse
+from net.address import LOOPBACK, Address, listen
+from net.framing import frame
+
+ROOT = Path(__file__).parent.parent
+PRETRAINED = ROOT / "runs" / "pretrained"
+COUNTER = "tests.toys:Counter-v0"
+PPOMUX = [sys.executable, "-m", "algos.commands.cli"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+SMALL = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 2 --hidden 8 --eval-interval 0"
+
+
+def train(flags, algorithm=ppo_continuous):
+    """Run an algorithm in this process."""
+    algorithm.main(parse(algorithm.Args, flags.split()))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def alive(process):
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def servers_of(pid):
+    return [child for child in psutil.Process(pid).children() if any(w.startswith("envs.") for w in child.cmdline())]
+
+
+def free_port():
+    with listen(Address(LOOPBACK, 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    """A process with its output piped. It and its descendants are killed afterwards."""
+    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
+            process.kill()
+
+
+@contextlib.contextmanager
+def served(*flags):
+    """`ppomux serve` on a free port. Yields its address."""
+    with running([*PPOMUX, "serve", "--port", "0", *flags]) as process:
+        line = process.stdout.readline()
+        assert line.startswith("Serving"), line
+        yield line.split()[-1]
+
+
+@contextlib.contextmanager
+def stock_server():
+    """An unmodified `rcssservermj`. Yields its port the moment it listens, when an `init` would still kill it."""
+    port = free_port()
+    flags = f"--aport {port} --mport 0 --no-realtime --no-render".split()
+    with running([sys.executable, "-m", "rcsssmj", *flags], stdout=subprocess.DEVNULL) as process:
+        wait_for(lambda: any(c.laddr.port == port for c in psutil.Process(process.pid).net_connections()))
+        yield port
+
+
+class Client:
+    """A blocking connection."""
+
+    def __init__(self, address):
+        host, port = str(address).split(":")
+        self.sock = socket.create_connection((host, int(port)), timeout=120)
+        self.file = self.sock.makefile("rb")
+
+    def read(self):
+        return self.file.read(int.from_bytes(self.file.read(4), "big"))
+
+    def ask(self, message):
+        self.sock.sendall(frame(message))
+        return self.read()
+
+    def close(self):
+        self.file.close()
+        self.sock.close()
+
+
+@contextlib.contextmanager
+def tampering_proxy(address, tamper):
+    """Relays to a real server. `tamper(answer)` returns the raw bytes to pass back, or None to hang up."""
+    listener = listen(Address(LOOPBACK, 0))
+
+    def relay(sock):
+        with contextlib.suppress(OSError), sock, sock.makefile("rb") as file, contextlib.closing(Client(address)) as up:
+            while (head := file.read(4)) and (
+                data := tamper(up.ask(file.read(int.from_bytes(head, "big"))))
+            ) is not None:
+                sock.sendall(data)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=relay, args=[listener.accept()[0]], daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    with listener:
+        yield f"{LOOPBACK}:{listener.getsockname()[1]}"
+        listener.shutdown(socket.SHUT_RDWR)

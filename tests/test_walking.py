@@ -1,0 +1,51 @@
+"""The pretrained walk, the example agent and the docs' example task."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import PPOMUX, PRETRAINED, ROOT, SMALL, stock_server
+
+WALK = PRETRAINED / "t1_walk.pt"
+AGENT = ROOT / "examples/match_agent.py"
+
+
+def test_the_pretrained_walk_passes_the_table_on_the_official_server(ppomux):
+    rows = json.loads(ppomux(f"eval {WALK} --server official --episodes 2 --json"))["walk"]
+    assert len(rows) == 10 and [row for row in rows if not row["passed"]] == []
+
+
+def test_the_bare_stride_fails_the_table(ppomux):
+    output = ppomux("eval --env-id T1Walk-v0 --policy zero --episodes 1")
+    assert re.search(r"forward 1.0 m/s .* FAIL", output)
+
+
+def test_the_pretrained_walk_completes_routes(ppomux):
+    assert json.loads(ppomux(f"eval {WALK} --env-id T1Route-v0 --episodes 10 --json"))["metrics"]["completed"] >= 0.9
+
+
+def test_the_example_agent_walks_on_a_stock_server():
+    with stock_server() as port:
+        flags = f"--policy {PRETRAINED / 't1_walk.onnx'} --port {port} --command 1 0 0 --seconds 8".split()
+        output = subprocess.check_output([sys.executable, AGENT, *flags], text=True)
+    assert float(output.split()[1]) == pytest.approx(7.7, abs=0.8)
+
+
+def test_the_example_agent_needs_only_numpy_and_onnxruntime():
+    nodes = list(ast.walk(ast.parse(AGENT.read_text())))
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert modules - sys.stdlib_module_names == {"numpy", "onnxruntime"}
+
+
+def test_the_docs_example_task_trains_from_another_folder():
+    blocks = (ROOT / "docs/tasks.md").read_text().split("```python")[1:]
+    Path("my_tasks.py").write_text(next(block for block in blocks if "register_task(" in block).partition("```")[0])
+    flags = f"--env-id my_tasks:T1Crouch-v0 {SMALL} --total-timesteps 64 --run-dir run".split()
+    subprocess.run([sys.executable, "-P", *PPOMUX[1:], "train", *flags], check=True)
+    assert Path("run/source/my_tasks.py").exists()
