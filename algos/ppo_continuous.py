@@ -41,25 +41,25 @@ class Args(RunArgs):
     """a robot task or any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: int = 1_000_000
     """env steps to train for, over all envs"""
-    num_envs: int = 16
+    num_envs: int = 32
     """envs that run side by side (per rank under torchrun)"""
     num_steps: int = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 1.5e-3
     """Adam's step size at the start"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
     final_learning_rate: float = 0.0
     """where the annealing ends"""
-    gamma: float = 0.99
+    gamma: float = 0.995
     """the discount factor γ"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.96
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: int = 4
+    num_minibatches: int = 8
     """gradient steps per pass over a rollout"""
-    update_epochs: int = 10
+    update_epochs: int = 5
     """passes over a rollout"""
     clip_coef: float = 0.2
     """ε: how far an action's probability ratio may leave 1 and still pay off"""

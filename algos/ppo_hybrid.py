@@ -41,9 +41,9 @@ class Args(RunArgs):
     """any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: int = 500_000
     """env steps to train for, over all envs"""
-    num_envs: int = 16
+    num_envs: int = 32
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: int = 128
+    num_steps: int = 64
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
@@ -59,7 +59,7 @@ class Args(RunArgs):
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
     num_minibatches: int = 4
     """gradient steps per pass over a rollout"""
-    update_epochs: int = 6
+    update_epochs: int = 4
     """passes over a rollout"""
     clip_coef: float = 0.2
     """ε: how far an action's probability ratio may leave 1 and still pay off"""

@@ -31,7 +31,16 @@ register_task("T1Walk-v0", Walk)
 register_task("T1Route-v0", Route)
 
 gym.register("Arena-v0", "envs.arena:Arena")
-set_defaults("Arena-v0", total_timesteps=400_000, num_envs=16, gamma=0.97, gae_lambda=0.9, hidden=(128, 128))
+set_defaults(
+    "Arena-v0",
+    total_timesteps=200_000,
+    eval_interval=100_000,
+    eval_episodes=40,
+    learning_rate=2e-3,
+    gamma=0.97,
+    gae_lambda=0.9,
+    hidden=(128, 128),
+)
 
 gym.register("OpenSimRun-v0", "envs.opensim_run:OpenSimRun", max_episode_steps=1000)
 set_defaults(
@@ -41,6 +50,9 @@ set_defaults(
     action_repeat=5,
     num_steps=32,
     num_minibatches=4,
+    update_epochs=10,
+    learning_rate=1e-3,
+    gamma=0.98,
     init_log_std=-0.7,
     total_timesteps=200_000,
     eval_interval=10_000,

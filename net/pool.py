@@ -74,7 +74,7 @@ class Pool:
         self._mux = Mux(max_frame)
         self._events: list[tuple[Happened, int, bytes]] = []
         self._starting = True
-        self._slowest_join = 0.0
+        self._slowest_join = self._patient_until = 0.0
         self._next_tick = self._next_memory_tick = 0.0
 
     def start(self) -> list[bytes]:
@@ -197,6 +197,7 @@ class Pool:
             link.joined, link.deadline = True, math.inf
             if self._starting:
                 self._slowest_join = max(self._slowest_join, now - link.greeted_at)
+                self._patient_until = now + self._timeout  # a server may be making its many envs one by one
             self._events.append((Happened.JOINED, link.index, payloads[-1]))
 
     def _cut(self, link: Link, reason: str) -> None:
@@ -219,7 +220,7 @@ class Pool:
         for link in self.links:
             if link.connection and link.server in trouble:
                 self.fail(link.index, trouble.pop(link.server), restart=True)
-            elif now > link.deadline:
+            elif now > link.deadline and not (self._starting and now < self._patient_until):
                 self.fail(link.index, "no answer in time", restart=True)
             elif now >= link.wake_at:
                 if link.connection:

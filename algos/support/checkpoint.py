@@ -16,7 +16,7 @@ from envs.spaces_json import space_from_json
 from net.errors import PpomuxError
 
 FORMAT_VERSION = 1
-_KEYS = ("algorithm", "args", "step", "agent", "optimizer", "observation_space", "action_space", "description")
+_KEYS = "algorithm args step agent optimizer observation_space action_space description best_return recent_episodes"
 Checkpoint = dict[str, Any]
 
 
@@ -68,7 +68,7 @@ def load(path: Path) -> Checkpoint:
         raise PpomuxError(f"{path} is not a ppomux checkpoint")
     if (version := contents.get("format_version")) != FORMAT_VERSION:
         raise PpomuxError(f"{path} has format version {version}, and this ppomux reads {FORMAT_VERSION}: upgrade it")
-    if missing := [key for key in _KEYS if key not in contents]:
+    if missing := [key for key in _KEYS.split() if key not in contents]:
         raise PpomuxError(f"{path} is damaged: it has no {missing[0]}")
     return contents
 

@@ -62,8 +62,17 @@ class RunFolder:
             folder = self.path / "checkpoints"
             folder.mkdir(exist_ok=True)
             write_atomically(folder / f"step-{numbered:012d}.pt", data)
-            for old in sorted(folder.glob("step-*.pt"))[: -self._args.keep_checkpoints]:
+            for old in sorted(folder.glob("step-*.pt"), key=lambda file: (file.stat().st_mtime_ns, file))[
+                : -self._args.keep_checkpoints
+            ]:
                 old.unlink()
+
+    def best_return(self) -> float | None:
+        """The evaluation that `best.pt` holds. It can be newer than `last.pt`, in a run that was rolled back."""
+        try:
+            return checkpoint.load(self.path / "best.pt")["best_return"]
+        except PpomuxError:  # none yet, or a damaged one that the next evaluation may replace
+            return None
 
     def add_evaluation(self, row: dict[str, float]) -> None:
         path = self.path / "evaluations.csv"
@@ -104,10 +113,9 @@ class RunFolder:
 
 
 def _folder_of(file: Path) -> Path:
-    folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
-    if (folder / "args.json").exists():
-        return folder
-    raise PpomuxError(f"{file} is not in a run folder: to start a new run from it, use --init-from")
+    if file.name != "last.pt" or not (file.parent / "args.json").exists():
+        raise PpomuxError(f"--resume takes a run folder: to start a new run from {file}, use --init-from")
+    return file.parent
 
 
 def folder_of_job(given: str | None) -> str | None:

@@ -89,7 +89,8 @@ class Run:
             checkpoint.restore_weights(agent, self._saved)
             if args.resume:
                 optimizer.load_state_dict(self._saved["optimizer"])
-                self.step, self._best_return = self._saved["step"], self._saved["best_return"]
+                self.step = self._saved["step"]
+                self._best_return = self._folder.best_return() if self._folder else None
                 self.episodes.recent.extend(self._saved["recent_episodes"])
         if ranks.size() > 1:  # hosts may differ in how they round the same initialisation
             agent.load_state_dict(ranks.gather({name: t.cpu() for name, t in agent.state_dict().items()})[0])

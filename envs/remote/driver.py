@@ -13,6 +13,7 @@ from envs.spaces_json import space_from_json
 from net.errors import PpomuxError, ProtocolError
 
 _HEAD = np.dtype([("kind", "S1"), ("terminated", "?"), ("truncated", "?"), ("reward", "<f8")])
+_RESERVED = {"env_id", "fault", "episode"}  # info keys that belong to the vector env and its wrappers
 
 
 class RemoteDriver(Driver):
@@ -122,21 +123,17 @@ def _plain(value: Any) -> Any:
 def _batch_infos(infos: list[Info]) -> Info:
     """Gymnasium's form: an array per key, and under `_key` which envs have it."""
     batch: Info = {}
-    for row, info in enumerate(infos):
-        for key, value in info.items():
-            if key not in batch:
-                like = np.asarray(value, object if isinstance(value, str) else None)
-                batch[key] = np.full((len(infos), *like.shape), None if like.dtype == object else 0, like.dtype)
-                batch[f"_{key}"] = np.zeros(len(infos), bool)
-            try:
-                if isinstance(value, float) and batch[key].dtype.kind in "biu":  # another env sent it as an integer
-                    batch[key] = batch[key].astype(float)
-                batch[key][row] = value
-            except (TypeError, ValueError):  # another env sent it with another shape
-                continue
-            batch[f"_{key}"][row] = True
-    # These belong to the vector env and its wrappers.
-    for key in ("env_id", "fault", "episode"):
-        if key in batch:
-            del batch[key], batch[f"_{key}"]
+    for key in sorted(set().union(*infos) - _RESERVED):
+        present = np.array([key in info for info in infos])
+        values = [info[key] for info in infos if key in info]
+        try:
+            column = np.array(values)
+        except ValueError:  # the envs sent different shapes
+            column = np.array(None)
+        if column.dtype.kind in "OU":
+            batch[key] = np.full(len(infos), None, object)
+            column = np.fromiter(values, object)
+        else:
+            batch[key] = np.zeros((len(infos), *column.shape[1:]), column.dtype)
+        batch[key][present], batch[f"_{key}"] = column, present
     return batch

@@ -95,6 +95,8 @@ class Layout:
 
     def unpack(self, data: bytes) -> Any:
         self.check(data)
+        if isinstance(self.space, gym.spaces.Box):  # the usual case, and a server's hot path
+            return np.ndarray(self.space.shape, self._parts[0][0], data).copy()
         records = np.frombuffer(data, self._record)
         return assemble(self.space, [records[field].copy()[0] for field in self._fields])
 

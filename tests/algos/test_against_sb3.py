@@ -17,6 +17,7 @@ def test_advantages_and_losses(terminated):
     args = ppo.Args(hidden=(8,), norm_reward=False, norm_obs=False, norm_adv=False, ent_coef=0.01)
     shape = {"net_arch": [8], "activation_fn": torch.nn.ELU}
     theirs = PPO("MlpPolicy", Counter(), n_steps=STEPS, batch_size=STEPS, n_epochs=1, seed=0, policy_kwargs=shape)
+    theirs.rollout_buffer.gamma, theirs.rollout_buffer.gae_lambda = args.gamma, args.gae_lambda
     theirs.normalize_advantage, theirs.ent_coef = False, args.ent_coef  # theirs is per minibatch, ours per rollout
     agent = ppo.Agent(Counter.observation_space, Counter.action_space, {}, args)
     policy, nets = theirs.policy, theirs.policy.mlp_extractor

@@ -84,7 +84,7 @@ def test_samples_and_log_probabilities_match_torchs_distributions():
         torch.distributions.Normal(0.3, np.exp(-0.5)),
     )
     assert set(actions[:, 0].tolist()) == {-1, 1}
-    assert (actions[:, 0] == -1).float().mean() == pytest.approx(choice.probs[0], abs=0.03)
+    assert (actions[:, 0] == -1).float().mean().item() == pytest.approx(choice.probs[0].item(), abs=0.03)
     expected = (
         choice.log_prob((actions[:, 0] == 1).long()),
         value.log_prob(actions[:, 1]),

@@ -107,7 +107,7 @@ def test_tiny_minibatches_stay_finite(rows, minibatches):
     assert checkpoint.finite(agent.state_dict()) and np.isfinite(list(stats.values())).all()
 
 
-@pytest.mark.parametrize(("target_kl", "steps"), [(None, 40), (1e-9, 4)])
+@pytest.mark.parametrize(("target_kl", "steps"), [(None, 40), (1e-9, 8)])
 def test_the_kl_stop(target_kl, steps):
     agent, args = new_agent(target_kl=target_kl)
     optimizer = torch.optim.Adam(agent.parameters(), 0.01)
@@ -154,7 +154,7 @@ def test_dicts_flatten_alike_in_any_order():
 
 
 def test_it_learns_to_balance_a_pole(tmp_path):
-    train("--env-id InvertedPendulum-v5 --total-timesteps 20480 --num-steps 64 --lockstep --run-dir run")
+    train("--env-id InvertedPendulum-v5 --total-timesteps 20480 --num-envs 16 --num-steps 64 --lockstep --run-dir run")
     assert read_curves(tmp_path / "run")["eval/episodic_return"][-1].value > 300  # a random policy gets 6
 
 

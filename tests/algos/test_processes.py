@@ -74,7 +74,7 @@ def test_a_run_outlives_a_killed_and_a_frozen_server():
 
 
 def test_the_memory_limit_saves_and_stops():
-    flags = f"--env-id {COUNTER} --num-envs 1 --env-kwargs trouble=leak at=600 length=600 --memory-limit 900M"
+    flags = f"--env-id {COUNTER} --num-envs 1 --env-kwargs trouble=leak at=100 length=100 --memory-limit 900M"
     with trainer(flags) as process:
         output, _ = process.communicate()
     assert process.returncode == 1 and "near its --memory-limit of 900" in output

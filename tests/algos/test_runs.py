@@ -70,9 +70,12 @@ def test_resuming_continues_the_schedule_the_optimiser_and_the_curves(monkeypatc
     assert read_curves(RUN)["charts/learning_rate"][-1][:2] == (384, pytest.approx(0.01))
 
 
-def test_resuming_an_older_checkpoint_replaces_the_curves_after_it():
+def test_rolling_back_replaces_the_curves_after_that_point(refusal):
     train(f"{TOY} --total-timesteps 128 --checkpoint-interval 64 --run-dir run")
-    train("--resume run/checkpoints/step-000000000064.pt --total-timesteps 96")
+    older = RUN / "checkpoints/step-000000000064.pt"
+    assert "--init-from" in refusal(f"train --resume {older}")  # it would overwrite the newer last.pt unasked
+    shutil.copy(older, LAST)
+    train("--resume run --total-timesteps 96")
     assert [point.step for point in read_curves(RUN)["charts/SPS"]] == [32, 64, 96]
 
 
