@@ -50,6 +50,8 @@ def main(options: Options) -> None:
             len(parse_addresses(options.connect)) if options.connect else 4 if options.server == "official" else 10
         )
 
+    if walks:
+        subject.env_kwargs.setdefault("moderate", True)
     with subject.make_envs(min(num_envs, count), options.server) as envs:
         policy = subject.policy(envs)
         episodes = evaluate(envs, policy, count, options.seed)

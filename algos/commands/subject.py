@@ -61,7 +61,7 @@ class Subject:
         self.env_id: str = options.env_id or trained["env_id"]
         if env_name(self.env_id) != env_name(trained.get("env_id", "")):
             trained = tuned_defaults(self.env_id)
-        self._env_kwargs = parse_env_kwargs((*trained.get("env_kwargs", ()), *options.env_kwargs))
+        self.env_kwargs = parse_env_kwargs((*trained.get("env_kwargs", ()), *options.env_kwargs))
         self._action_repeat = (
             trained.get("action_repeat", 1) if options.action_repeat is None else options.action_repeat
         )
@@ -70,7 +70,7 @@ class Subject:
         return make(
             self.env_id,
             count,
-            env_kwargs=self._env_kwargs | env_kwargs,
+            env_kwargs=self.env_kwargs | env_kwargs,
             action_repeat=self._action_repeat,
             connect=self._options.connect,
             server=server,

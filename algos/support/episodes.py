@@ -35,9 +35,9 @@ class Episodes:
         """Take in a batch of steps. An episode that a fault cut short is forgotten."""
         self._returns[ids] += rewards
         self._lengths[ids] += valid
-        self._transitions += np.count_nonzero(valid)
+        self._transitions += int(np.count_nonzero(valid))
         self._infos.append(info)
-        for row in ended.nonzero()[0]:
+        for row in ended.nonzero()[0].tolist():
             env = ids[row]
             if valid[row]:
                 self._finish(float(self._returns[env]), int(self._lengths[env]), info, row)

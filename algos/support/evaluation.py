@@ -64,7 +64,7 @@ def play(envs: SocketVectorEnv, policy: Policy, quotas: Sequence[int]) -> Iterat
         lengths[ids] += stepping[ids]
         stepping[ids] = ~ended
         finished = []
-        for row in ended.nonzero()[0]:
+        for row in ended.nonzero()[0].tolist():
             env = int(ids[row])
             if "fault" in info and info["fault"][row]:
                 cuts[env] += 1

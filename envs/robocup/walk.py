@@ -15,6 +15,7 @@ from envs.robocup.task import Task
 STEP_CYCLES = 12  # from one foot's lift-off to the other's
 SMOOTHING = 0.12  # per cycle, for the mean velocity: enough to hide most of the sway within a step
 COMMAND_LOW, COMMAND_HIGH = np.array([-0.6, -0.4, -1.0]), np.array([1.6, 0.4, 1.0])  # m/s, m/s, rad/s
+MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of `ppomux eval`'s table
 COMMAND_RAMP = np.array([0.04, 0.04, 0.08])  # the most that the followed command changes in a cycle
 COMMAND_STEPS = 150  # between two random commands
 SETTLE_STEPS = 100  # left out of the measured speeds
@@ -83,8 +84,9 @@ class Walk(Task):
     kp = np.array([*[10.0] * 2, *[25] * 8, 100, *[150, 150, 70, 150, 50, 40] * 2])
     kd = np.array([*[0.5] * 2, *[0.6] * 8, 3, *[5, 5, 2, 5, 1.5, 1.5] * 2])
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, moderate: bool = False) -> None:
         super().__init__(num_envs)
+        self.moderate = moderate
         self.wanted = np.zeros((num_envs, 3))  # forward, sideways, turn
         self.command = np.zeros((num_envs, 3))  # ramps towards `wanted`
         self.fixed = np.zeros(num_envs, bool)
@@ -107,13 +109,13 @@ class Walk(Task):
         self.position[env], self.heading[env] = percept.position[0], percept.heading[0]
         self.clock[env] = STEP_CYCLES * self.rngs[env].integers(2)
         self.fixed[env] = "command" in options
-        self.wanted[env] = options["command"] if self.fixed[env] else _random_command(self.rngs[env])
+        self.wanted[env] = options["command"] if self.fixed[env] else self._random_command(env)
 
     def steer(self, ids: np.ndarray, percept: Percept) -> None:
         """Set `wanted`. It runs after every step."""
         for env in ids[self.steps[ids] % COMMAND_STEPS == 0]:
             if not self.fixed[env]:
-                self.wanted[env] = _random_command(self.rngs[env])
+                self.wanted[env] = self._random_command(env)
 
     def targets(self, ids: np.ndarray, actions: np.ndarray) -> np.ndarray:
         clock, command = self.clock[ids], self.command[ids]
@@ -211,11 +213,13 @@ class Walk(Task):
             self.travel[settling], self.settled_at[settling] = 0, self.position[settling]
         return mean
 
-
-def _random_command(rng: np.random.Generator) -> np.ndarray:
-    command = rng.uniform(COMMAND_LOW, COMMAND_HIGH) * (rng.random(3) > (0.25, 0.4, 0.4))
-    command[1:] *= np.clip(1.25 - 0.7 * command[0], 0.25, 1)  # no sharp turns at a run
-    return command
+    def _random_command(self, env: int) -> np.ndarray:
+        rng = self.rngs[env]
+        low, high = (MODERATE_LOW, MODERATE_HIGH) if self.moderate else (COMMAND_LOW, COMMAND_HIGH)
+        command = rng.uniform(low, high) * (rng.random(3) > (0.25, 0.4, 0.4))
+        if not self.moderate:
+            command[1:] *= np.clip(1.25 - 0.7 * command[0], 0.25, 1)  # no sharp turns at a run
+        return command
 
 
 def _fallen(percept: Percept) -> np.ndarray:
