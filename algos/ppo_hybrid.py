@@ -472,9 +472,9 @@ def update(agent: Expert, optimizer: torch.optim.Optimizer, batch: Batch, args: 
             ranks.average_gradients(parameters, weight=len(rows))
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
-            history.append(torch.stack(list(parts.values())).detach())
+            history.append(ranks.mean(torch.stack(list(parts.values())).detach(), weight=len(rows)))
         # Statistics stay tensors until a pass is over: reading one would make a GPU wait.
-        stats = dict(zip(parts, ranks.mean(torch.stack(history[:size] or history).mean(0), size).tolist(), strict=True))
+        stats = dict(zip(parts, torch.stack(history).mean(0).tolist(), strict=True))
         if args.target_kl is not None and stats["approx_kl"] > args.target_kl:
             break
     unexplained, spread = moments(batch["returns"] - batch["values"])[2], moments(batch["returns"])[2]

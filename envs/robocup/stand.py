@@ -13,16 +13,16 @@ SIGNS = np.array([1, -1, 1, -1, -1, 1, -1, -1, 1, 1, 1, 1, -1, -1, 1, 1, -1, -1,
 
 class Stand(Task):
     defaults: ClassVar = {
-        "total_timesteps": 1_000_000,
+        "total_timesteps": 3_000_000,
         "num_envs": 20,
-        "num_steps": 128,
+        "num_steps": 256,
         "num_minibatches": 5,
         "update_epochs": 5,
-        "learning_rate": 5e-4,
+        "learning_rate": 1e-3,
         "gamma": 0.98,
-        "gae_lambda": 0.9,
-        "init_log_std": -1.5,
-        "hidden": (256, 128),
+        "gae_lambda": 0.7,
+        "init_log_std": -0.2,
+        "hidden": (64, 64),
     }
     weights: ClassVar = {"alive": 2.0, "action_change": -0.01, "tilt": -0.3, "spin": -0.02, "height_change": -0.5}
     observation_layout: ClassVar = {"joint_angle_speed_action": 3 * JOINTS, "gyro": 3, "command": 3, "gravity": 3}
