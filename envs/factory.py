@@ -1,10 +1,11 @@
 """Builds the `SocketVectorEnv` for an env id: the right driver and the right servers."""
 
-import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from envs.registry import env_name, find_spec, robot_task
 from envs.remote.driver import RemoteDriver
@@ -13,6 +14,7 @@ from envs.robocup.task import Task
 from envs.vector import SocketVectorEnv
 from net.errors import PpomuxError
 
+OFFICIAL_SERVER_MEMORY = 200 << 20  # bytes, at the least
 _SERVER_OPTIONS = ("connect", "envs_per_server", "log_dir", "step_timeout", "server_memory_limit", "on_tick")
 
 
@@ -67,19 +69,22 @@ def _robots(
 ) -> SocketVectorEnv:
     _check_sizes(num_envs, options["envs_per_server"])
     limit = task_kwargs.pop("max_episode_steps", task_class.max_episode_steps)
-    try:
-        inspect.signature(task_class).bind(num_envs, **task_kwargs)
-    except TypeError as error:
-        raise PpomuxError(f"bad --env-kwargs: {task_class.__name__} {error}") from None
     if not isinstance(limit, int) or limit < 1:
         raise PpomuxError(f"max_episode_steps must be a positive whole number, got {limit!r}")
-    task = task_class(num_envs, **task_kwargs)
+    try:
+        task = task_class(num_envs, **task_kwargs)
+    except (TypeError, ValueError) as error:
+        if not task_kwargs:
+            raise
+        raise PpomuxError(f"bad --env-kwargs for {task_class.__name__}: {error}") from error
     task.max_episode_steps = limit
     if server == "fast":
         command = ["envs.robocup.fast_server"]
     elif server == "official":
         command = ["envs.robocup.official_server", *(["--viewer"] if options["render_mode"] == "human" else [])]
         options["envs_per_server"] = 1  # robots on one official server would share a world and a clock
+        if not options["connect"] and num_envs * OFFICIAL_SERVER_MEMORY > psutil.virtual_memory().total:
+            raise PpomuxError(f"{num_envs} official servers need more memory than this machine has: use fewer envs")
     else:
         raise PpomuxError(f"unknown server {server!r}: choose fast or official")
     return SocketVectorEnv(RobotDriver(task), num_envs, command, **options)

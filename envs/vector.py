@@ -20,6 +20,7 @@ from envs.batches import take
 from envs.driver import Driver, Info, Results
 from net.address import Address, parse_addresses
 from net.errors import PpomuxError, ProtocolError
+from net.mux import MAX_CONNECTIONS
 from net.pool import TICK, Happened, Pool
 from net.process import ServerProcess, usable_cores
 
@@ -333,6 +334,8 @@ def _assign_servers(
         servers = parse_addresses(connect)
     else:
         count = -(-num_envs // envs_per_server) if envs_per_server else min(num_envs, usable_cores())
+        if num_envs > count * MAX_CONNECTIONS:
+            raise PpomuxError(f"{num_envs} envs are too many for {count} servers of {MAX_CONNECTIONS} connections")
         log_dir.mkdir(parents=True, exist_ok=True)
         servers = [ServerProcess(command, log_dir / f"server-{index}.log") for index in range(count)]
     return [servers[env % len(servers)] for env in range(num_envs)]

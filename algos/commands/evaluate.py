@@ -27,13 +27,13 @@ class Options(SubjectOptions):
     server: Literal["fast", "official"] = "fast"
     """which server to start for a robot task"""
     episodes: int | None = None
-    """default: 100 for T1Walk-v0, else 20"""
+    """if None: 100 for T1Walk-v0, else 20"""
     num_envs: int | None = None
-    """default: 10; 4 on official servers; one per address with --connect"""
+    """if None: 10; 4 on official servers; one per address with --connect"""
     json: bool = False
     """print the result as JSON"""
     csv: Path | None = None
-    """where to write the episodes (default: a new file in the run folder, or in runs/)"""
+    """where to write the episodes (if None: a new file in the run folder, or in runs/)"""
 
 
 def main(options: Options) -> None:

@@ -26,9 +26,9 @@ class Options(SubjectOptions):
     speed: float = 1.0
     """2 is twice as fast as real time"""
     seconds: float | None = None
-    """simulated time to play (default: until Ctrl-C, or 10 for a video)"""
+    """simulated time to play (if None: until Ctrl-C, or 10 for a video)"""
     command: tuple[float, float, float] | None = None
-    """for a walk: a fixed forward, sideways and turning speed (default: random ones)"""
+    """for a walk: a fixed forward, sideways and turning speed (if None: random ones)"""
     video: Path | None = None
     """record into this .mp4 or .gif instead, which needs no display"""
 

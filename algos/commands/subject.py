@@ -36,11 +36,11 @@ class SubjectOptions:
     policy: Literal["trained", "random", "zero"] = "trained"
     """the checkpoint's policy, or a baseline, for which --env-id is enough"""
     env_id: str | None = None
-    """another env with the same spaces (default: the one it was trained on)"""
+    """another env with the same spaces (if None: the one it was trained on)"""
     env_kwargs: tuple[str, ...] = ()
     """arguments for the env, as KEY=VALUE ... or one JSON object; they add to the saved ones"""
     action_repeat: int | None = None
-    """default: as in training"""
+    """if None: as in training"""
     connect: str | None = None
     """use servers that run already, such as host:3100-3103"""
     seed: int = 0

@@ -25,9 +25,9 @@ class RunArgs:
     seed: int = 1
     """seeds the weights, the action noise and every env"""
     exp_name: str | None = None
-    """a name for the run folder (default: the algorithm's)"""
+    """a name for the run folder (if None: the algorithm's)"""
     run_dir: str | None = None
-    """the run folder, new or empty (default: runs/ENV__NAME__SEED__TIME)"""
+    """the run folder, new or empty (if None: runs/ENV__NAME__SEED__TIME)"""
     resume: str | None = None
     """continue this run folder; flags given here override its saved ones"""
     init_from: str | None = None
@@ -39,11 +39,11 @@ class RunArgs:
     connect: str | None = None
     """use servers that run already, such as host:3100-3119,host2:3100"""
     envs_per_server: int | None = None
-    """envs that share a server process (default: one process per core)"""
+    """envs that share a server process (if None: one process per core)"""
     action_repeat: int = 1
     """hold each action of a Gymnasium env for this many steps, and sum their rewards"""
     step_timeout: float | None = None
-    """seconds after which a silent server counts as frozen (default: 10 for robots, else 60)"""
+    """seconds after which a silent server counts as frozen (if None: 10 for robots, else 60)"""
     server_memory_limit: str | None = None
     """restart a server that grows past this size, such as 2G"""
     eval_interval: int = 250_000
@@ -61,7 +61,7 @@ class RunArgs:
     cpus: int | None = None
     """confine the trainer and its servers to this many cores"""
     threads: int | None = None
-    """torch's threads during updates (default: by the network's size, at most the cores)"""
+    """torch's threads during updates (if None: by the network's size, at most the cores)"""
     memory_limit: str | None = None
     """save and stop before the trainer and its servers together pass this size, such as 8G"""
     track: bool = False

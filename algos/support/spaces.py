@@ -89,7 +89,9 @@ class HybridInputs:
         self._space, self._leaves, self._num_objectives = space, leaves(space), num_objectives
         self._mask_size = sum(actions.options)
         self.vector_size = sum(_leaf_size(leaf) for leaf in self._leaves if not _is_image(leaf))
-        shapes = [_channels_first(np.empty((0, *(leaf.shape or ())))).shape[1:] for leaf in self._leaves if _is_image(leaf)]
+        shapes = [
+            _channels_first(np.empty((0, *(leaf.shape or ())))).shape[1:] for leaf in self._leaves if _is_image(leaf)
+        ]
         if len({shape[1:] for shape in shapes}) > 1:
             raise PpomuxError(f"unsupported observation space: its images differ in size, {shapes}")
         self.image_shape = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes else (0, 0, 0)

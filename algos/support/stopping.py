@@ -39,7 +39,7 @@ class Watch:
             self._next_sample = began + max(0.25, 20 * (time.monotonic() - began))  # at most 5% of the time
             if used > MEMORY_MARGIN * self._memory_limit:
                 raise PpomuxError(
-                    f"the run uses {used >> 20} MiB, near its --memory-limit of {self._memory_limit >> 20}"
+                    f"the run uses {used >> 20} MiB, near its --memory-limit of {self._memory_limit >> 20} MiB"
                 )
 
     def close(self) -> None:

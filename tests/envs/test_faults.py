@@ -94,6 +94,17 @@ def test_a_recurring_fault_ends_with_the_servers_log(monkeypatch):
                 env.step(np.zeros((1, 1)))
 
 
+def test_a_server_that_ignores_the_beam_is_named(fast_server, monkeypatch):
+    monkeypatch.setattr(pool, "MAX_STRIKES", 1)
+    stuck = tampering_proxy(fast_server, lambda answer: frame(re.sub(rb"\(p [^)]+", b"(p -3.0 21.0 0.67", answer)))
+    with (
+        stuck as proxy,
+        envs.make("T1Stand-v0", connect=proxy) as env,
+        pytest.raises(envs.ServerError, match="only before kick-off"),
+    ):
+        env.reset()
+
+
 def test_an_exception_in_the_env_comes_with_its_traceback():
     with envs.make(COUNTER, env_kwargs={"trouble": "raise", "at": 1}) as env:
         env.reset()
