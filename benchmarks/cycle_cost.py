@@ -87,9 +87,9 @@ def _replay(sent: list[list[bytes]]) -> float:
         for message in messages:  # work out each cycle's controls, and the state after each beam, beforehand
             commands = CommandParser().parse(message)
             world.apply(commands)
-            script.append((world.data.ctrl.copy(), world.data.qpos.copy() if commands.beam else None))
+            script.append((world.control.copy(), world.pose.copy() if commands.beam else None))
         world.step()  # puts its gains into the model
-        model, data, controls = physics.model, world.data, world.data.ctrl
+        model, data, controls = physics.model, physics.data, physics.data.ctrl
         began = time.thread_time()
         for control, beamed in script:
             controls[:] = control

@@ -34,7 +34,7 @@ class CommandParser:
         self._rest: list[bytes] | None = None  # the words of the last message, without its angles
 
     def angles_only(self, message: bytes) -> list[float] | None:
-        """The 23 target angles, if nothing else differs from the message that `parse` saw last."""
+        """The 23 target angles, if nothing else differs from the motor commands that `parse` saw last."""
         words = message.split(b" ")
         angles = words[1::5]
         del words[1::5]
@@ -51,7 +51,8 @@ class CommandParser:
                 motors[_MOTOR_INDEX[words[0]]] = _numbers(words[1:])
             elif len(words) == 4 and words[0] == b"beam":
                 beam = _numbers(words[1:])
-        self._rest = None
+        if motors:
+            self._rest = None
         if _ALL_MOTORS.fullmatch(message):
             self._rest = message.split(b" ")
             del self._rest[1::5]

@@ -26,23 +26,29 @@ def serve(listener: socket.socket) -> None:
     physics = Physics()
     mux = Mux(MAX_FRAME, listener)
     while True:
-        requests = [event for event in mux.poll(None) if isinstance(event[1], list)]
+        requests = [(connection, messages) for connection, messages in mux.poll(None) if isinstance(messages, list)]
         # A command is answered with the percept from before it. So everyone gets an answer first, and their policies
-        # think while the physics runs.
+        # think while the physics runs. The rest goes in stages too, as each runs faster when repeated in a row.
         for connection, _ in requests:
             if connection.owner:
                 mux.send(connection, connection.owner.world.percept)
         for connection, messages in requests:
-            assert isinstance(messages, list)
             try:
-                _run(mux, physics, connection, messages)
+                _obey(mux, physics, connection, messages)
             except (ProtocolError, mujoco.FatalError) as error:
-                _log(f"dropped a client: {error}")
-                mux.drop(connection)
+                _drop(mux, connection, error)
+        due = [connection for connection, _ in requests if not connection.closed]
+        for connection in due:
+            try:
+                connection.owner.world.step()
+            except mujoco.FatalError as error:
+                _drop(mux, connection, error)
+        for connection in due:
+            connection.owner.world.sense()
 
 
-def _run(mux: Mux, physics: Physics, connection: Connection, messages: list[bytes]) -> None:
-    """Run a cycle per message, and send the answers that are still due."""
+def _obey(mux: Mux, physics: Physics, connection: Connection, messages: list[bytes]) -> None:
+    """Run a cycle per message, up to the step of the last one, and send the answers that are still due."""
     if len(messages) > MAX_BURST:
         raise ProtocolError(f"sent more than {MAX_BURST} messages at once")
     answers = []
@@ -51,17 +57,26 @@ def _run(mux: Mux, physics: Physics, connection: Connection, messages: list[byte
             check_init(message)
             connection.owner = Robot(World(physics), CommandParser())
             answers.append(connection.owner.world.percept)
+            continue
+        world, parser = connection.owner
+        if number:
+            world.step()
+            world.sense()
+            answers.append(world.percept)
+        if message.startswith(b"(beam "):  # read on its own, so that the motor commands can take the quick way
+            beam, bracket, message = message.partition(b")")
+            world.apply(parser.parse(beam + bracket))
+        if angles := parser.angles_only(message):
+            world.aim(angles)
         else:
-            world, parser = connection.owner
-            if number:
-                answers.append(world.percept)
-            if angles := parser.angles_only(message):
-                world.aim(angles)
-            else:
-                world.apply(parser.parse(message))
-        connection.owner.world.step()
+            world.apply(parser.parse(message))
     if answers:
         mux.send(connection, *answers)
+
+
+def _drop(mux: Mux, connection: Connection, error: Exception) -> None:
+    _log(f"dropped a client: {error}")
+    mux.drop(connection)
 
 
 def _log(line: str) -> None:

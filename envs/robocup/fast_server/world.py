@@ -11,6 +11,7 @@ from envs.robocup.model import robot_on_plane
 from envs.robocup.t1 import JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, WIRE_TO_SI
 
 SPAWN = (-3.0, 21.0, -90.0)  # where the official server puts a team's first player
+_KEPT = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in ("TIME", "QPOS", "QVEL", "WARMSTART", "CTRL"))
 _SCALE = np.where(np.arange(SENSOR_VALUES) < 7, 1000.0, 100.0)  # 3 decimals for quaternion and position, else 2
 _SI_TO_DIGITS = _SCALE / WIRE_TO_SI
 _PERCEPT = (
@@ -20,7 +21,10 @@ _PERCEPT = (
 
 
 class Physics:
-    """The model that all worlds share: the official one without what cannot change the motion."""
+    """The model that all worlds share: the official one without what cannot change the motion.
+
+    They also take turns in one `MjData`, which then stays in the processor's cache. Each keeps only its state.
+    """
 
     def __init__(self) -> None:
         spec = robot_on_plane()
@@ -37,11 +41,14 @@ class Physics:
         spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND  # one robot is one island
         spec.memory = 1 << 20
         self.model = spec.compile()
+        self.data = mujoco.MjData(self.model)
+        self.sensors = self.data.sensordata
         self.standing = self.model.qpos0.copy()
         self._gains = b""
 
-    def use_gains(self, gains: bytes) -> None:
-        """Gains live in the model, so a world sets its own before it steps, unless they are there already."""
+    def load(self, state: np.ndarray, gains: bytes) -> None:
+        """Give a world its turn. Gains live in the model, and are mostly there already."""
+        mujoco.mj_setState(self.model, self.data, state, _KEPT)
         if gains != self._gains:
             self._gains = gains
             self.model.actuator_biasprm[:, 1:3] = -np.frombuffer(gains).reshape(JOINTS, 2)
@@ -52,13 +59,15 @@ class World:
 
     def __init__(self, physics: Physics) -> None:
         self._physics = physics
-        self.data = mujoco.MjData(physics.model)
-        self._control, self._sensors = self.data.ctrl, self.data.sensordata
+        model = physics.model
+        self._state = np.zeros(mujoco.mj_stateSize(model, _KEPT))
+        _, self.pose, self._motion, self.control = np.split(self._state, np.cumsum([1, model.nq, 2 * model.nv]))
         self._motors = np.tile([0.0, 0.0, 1.0, 1.0, 0.0], (JOINTS, 1))  # angle°, speed°, kp, kd, torque
         self.apply(Commands(list(SPAWN), {}))
-        physics.use_gains(self._gains)
-        mujoco.mj_forward(physics.model, self.data)
-        self._sense()
+        physics.load(self._state, self._gains)
+        mujoco.mj_forward(model, physics.data)
+        self._sensors = physics.sensors * _SI_TO_DIGITS
+        self.sense()
 
     def apply(self, commands: Commands) -> None:
         for motor, command in commands.motors.items():
@@ -67,26 +76,32 @@ class World:
         self._gains = self._motors[:, 2:4].tobytes()
         self._per_degree = np.radians(kp)
         self._offset = kd * np.radians(speed) + torque
-        self._control[:] = self._per_degree * angle + self._offset
+        self.control[:] = self._per_degree * angle + self._offset
         if commands.beam:
             x, y, heading = commands.beam
             half = math.radians(heading) / 2
-            self.data.qpos[:] = self._physics.standing
-            self.data.qpos[:2] = -abs(x), y  # every robot is on the left team
-            self.data.qpos[3:7] = math.cos(half), 0, 0, math.sin(half)
-            self.data.qvel[:] = 0
-            self.data.qacc_warmstart[:] = 0  # so that an episode does not depend on the one before
+            self.pose[:] = self._physics.standing
+            self.pose[:2] = -abs(x), y  # every robot is on the left team
+            self.pose[3:7] = math.cos(half), 0, 0, math.sin(half)
+            self._motion[:] = 0  # the solver's warm start too, so that an episode does not depend on the one before
 
     def aim(self, angles: list[float]) -> None:
         """Change all the target angles and nothing else."""
         self._motors[:, 0] = angles
-        np.add(self._per_degree * self._motors[:, 0], self._offset, out=self._control)
+        np.add(self._per_degree * self._motors[:, 0], self._offset, out=self.control)
 
     def step(self) -> None:
-        self._physics.use_gains(self._gains)
-        mujoco.mj_step(self._physics.model, self.data, SUBSTEPS)
-        self._sense()
+        model, data = self._physics.model, self._physics.data
+        self._physics.load(self._state, self._gains)
+        try:
+            mujoco.mj_step(model, data, SUBSTEPS)
+        except mujoco.FatalError:
+            mujoco.mj_resetData(model, data)  # the next world must not inherit a half-done step
+            raise
+        mujoco.mj_getState(model, data, self._state, _KEPT)
+        self._sensors = self._physics.sensors * _SI_TO_DIGITS
 
-    def _sense(self) -> None:
-        values = np.trunc(self._sensors * _SI_TO_DIGITS) / _SCALE
-        self.percept = _PERCEPT % (self.data.time, *values.tolist())
+    def sense(self) -> None:
+        """Write the percept of the last step."""
+        values = np.trunc(self._sensors) / _SCALE
+        self.percept = _PERCEPT % (self._state[0], *values.tolist())
