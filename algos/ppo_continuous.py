@@ -41,13 +41,13 @@ class Args(RunArgs):
     """a robot task or any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: int = 1_000_000
     """env steps to train for, over all envs"""
-    num_envs: int = 32
+    num_envs: int = 16
     """envs that run side by side (per rank under torchrun)"""
     num_steps: int = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: float = 1.5e-3
+    learning_rate: float = 4e-4
     """Adam's step size at the start"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
@@ -55,11 +55,11 @@ class Args(RunArgs):
     """where the annealing ends"""
     gamma: float = 0.995
     """the discount factor γ"""
-    gae_lambda: float = 0.96
+    gae_lambda: float = 0.95
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: int = 8
+    num_minibatches: int = 16
     """gradient steps per pass over a rollout"""
-    update_epochs: int = 5
+    update_epochs: int = 10
     """passes over a rollout"""
     clip_coef: float = 0.2
     """ε: how far an action's probability ratio may leave 1 and still pay off"""
@@ -79,7 +79,7 @@ class Args(RunArgs):
     """standardise observations by their running mean and variance"""
     norm_reward: bool = True
     """scale rewards so that discounted returns have unit variance"""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: tuple[int, ...] = (128, 128)
     """the layer widths of the actor, and of the critic"""
     init_log_std: float = -0.5
     """the log of the action noise at the start"""

@@ -65,9 +65,9 @@ def stand(exits: contextlib.ExitStack) -> PPO:
 
 def hopper(exits: contextlib.ExitStack, kind: type[DummyVecEnv | SubprocVecEnv]) -> PPO:
     envs = exits.enter_context(contextlib.closing(VecNormalize(kind([partial(gym.make, "Hopper-v4")] * 8))))
-    settings: dict[str, Any] = {"n_steps": 256, "batch_size": 512, "n_epochs": 5, "learning_rate": 1.5e-3}
-    settings |= {"gamma": 0.995, "gae_lambda": 0.96}
-    return PPO("MlpPolicy", envs, **settings, policy_kwargs=_network([64, 64], -0.5), seed=1)
+    settings: dict[str, Any] = {"n_steps": 256, "batch_size": 128, "n_epochs": 10, "learning_rate": 4e-4}
+    settings |= {"gamma": 0.995, "gae_lambda": 0.95}
+    return PPO("MlpPolicy", envs, **settings, policy_kwargs=_network([128, 128], -0.5), seed=1)
 
 
 def _network(hidden: list[int], log_std: float) -> dict[str, Any]:

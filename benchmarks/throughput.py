@@ -34,9 +34,9 @@ class Options:
     rounds: int = 3
 
 
-def ours(flags: str, envs: int, steps: int, updates: int) -> Callable[[], Timing]:
+def ours(flags: str, envs: int, steps: int, updates: int, minibatch: int = 512) -> Callable[[], Timing]:
     sizes = f"--num-envs {envs} --num-steps {steps} --total-timesteps {envs * steps * updates}"
-    return partial(time_ppomux, f"{flags} {sizes} --num-minibatches {max(1, round(envs * steps / 512))}")
+    return partial(time_ppomux, f"{flags} {sizes} --num-minibatches {max(1, round(envs * steps / minibatch))}")
 
 
 def theirs(contender: str, updates: int) -> Callable[[], Timing]:
@@ -91,7 +91,7 @@ def main(options: Options) -> None:
         contenders = {
             "Stable-Baselines3, DummyVecEnv": theirs("hopper-dummy", 3),
             "Stable-Baselines3, SubprocVecEnv": theirs("hopper-subproc", 3),
-            "ppomux": ours("--env-id Hopper-v4", 8, 256, 5),
+            "ppomux": ours("--env-id Hopper-v4", 8, 256, 5, minibatch=128),
         }
         compare("Hopper-v4, 8 envs", contenders, rounds)
     if "opensim" in options.parts:

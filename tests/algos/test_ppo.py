@@ -109,7 +109,7 @@ def test_tiny_minibatches_stay_finite(rows, minibatches):
 
 @pytest.mark.parametrize(("target_kl", "steps"), [(None, 40), (1e-9, 8)])
 def test_the_kl_stop(target_kl, steps):
-    agent, args = new_agent(target_kl=target_kl)
+    agent, args = new_agent(target_kl=target_kl, num_minibatches=8, update_epochs=5)
     optimizer = torch.optim.Adam(agent.parameters(), 0.01)
     ppo.update(agent, optimizer, random_batch(agent, args, 64), args)
     assert optimizer.state[agent.log_std]["step"] == steps
