@@ -41,9 +41,9 @@ class Args(RunArgs):
     """any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: int = 500_000
     """env steps to train for, over all envs"""
-    num_envs: int = 32
+    num_envs: int = 16
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: int = 64
+    num_steps: int = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
@@ -67,7 +67,7 @@ class Args(RunArgs):
     """likewise stop rewarding the critic for moving more than ε"""
     policy_coef: tuple[float, ...] = (1.0,)
     """the weight of the policy losses: one value, or one per objective"""
-    ent_coef: tuple[float, ...] = (0.003,)
+    ent_coef: tuple[float, ...] = (0.01,)
     """the weight of the entropy bonus: one value, or one per objective"""
     vf_coef: tuple[float, ...] = (0.5,)
     """the weight of the value loss: one value, or one per objective"""
@@ -79,8 +79,8 @@ class Args(RunArgs):
     """end an update after a pass whose mean KL divergence is above this"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
-    norm_obs: bool = True
-    """standardise vector observations by their running mean and variance"""
+    norm_obs: bool = False
+    """standardise vector observations by their running mean and variance: for values far from ±1"""
     norm_reward: bool = True
     """scale rewards so that discounted returns have unit variance"""
     hidden: tuple[int, ...] = (64, 64)
