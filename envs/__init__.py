@@ -38,7 +38,7 @@ set_defaults(
     eval_episodes=40,
     num_envs=32,
     num_steps=64,
-    ent_coef=(0.003,),
+    ent_coef=0.003,
     norm_obs=True,
     learning_rate=2e-3,
     gamma=0.97,

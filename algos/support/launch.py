@@ -65,8 +65,13 @@ def parse(args_class: type[A], argv: Sequence[str], prog: str = "") -> A:
 
 def from_values(args_class: type[A], values: dict[str, Any]) -> A:
     """Build arguments from a dict. Flags that it lacks get their defaults; those the class lacks are skipped."""
-    names = {field.name for field in dataclasses.fields(args_class)}
-    return args_class(**{name: value for name, value in values.items() if name in names})
+    known = {}
+    for field in dataclasses.fields(args_class):
+        if field.name in values:
+            value = values[field.name]
+            lone = isinstance(field.default, tuple) and isinstance(value, int | float)  # as in ent_coef=0.01
+            known[field.name] = (value,) if lone else value
+    return args_class(**known)
 
 
 def _saved_args(path: Path, args_class: type[RunArgs]) -> dict[str, Any]:

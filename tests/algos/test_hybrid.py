@@ -9,6 +9,7 @@ from algos import ppo_continuous
 from algos import ppo_hybrid as hybrid
 from algos.support import checkpoint
 from algos.support.curves import read_curves
+from algos.support.launch import parse
 from tests.helpers import COUNTER, SMALL, train
 from tests.toys import Picky
 
@@ -99,3 +100,7 @@ def test_a_result_is_spread_over_its_own_round_by_the_time_left():
     rollout.rewards[:, 0], rollout.result_reward[4] = [1, 0, 1, 1, 13, 0], 12
     hybrid.spread_results(rollout)
     assert rollout.rewards[:, 0].tolist() == [1, 0, 7, 5, 3, 0]
+
+
+def test_a_tuned_coefficient_may_be_one_number():
+    assert parse(hybrid.Args, ["--env-id", "Arena-v0"]).ent_coef == (0.003,)
