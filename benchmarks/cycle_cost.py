@@ -14,6 +14,7 @@ from envs import SocketVectorEnv
 from envs.robocup.driver import RobotDriver
 from envs.robocup.fast_server.commands import CommandParser
 from envs.robocup.fast_server.world import Physics, World
+from envs.robocup.model import robot_on_plane
 from envs.robocup.stand import Stand
 from envs.robocup.t1 import SUBSTEPS
 from net.process import set_batch_scheduling
@@ -24,7 +25,8 @@ NUM_ENVS, STEPS = 20, 4000
 class Cost(NamedTuple):
     """Microseconds per cycle."""
 
-    physics: float
+    physics: float  # on the official robot model
+    trimmed_physics: float  # on the fast server's copy, which lacks what cannot change the motion
     server: float
     client: float
 
@@ -47,7 +49,7 @@ class RecordingDriver(RobotDriver):
 
 
 def measure() -> Cost:
-    """Everything runs on one core, so that the three figures are taken under the same conditions."""
+    """Everything runs on one core, so that the figures are taken under the same conditions."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     set_batch_scheduling(0, True)
@@ -55,7 +57,7 @@ def measure() -> Cost:
         driver = RecordingDriver()
         server, client = _collect(driver)
         cycles = sum(map(len, driver.sent))
-        return Cost(*(1e6 * seconds / cycles for seconds in (_replay(driver.sent), server, client)))
+        return Cost(*(1e6 * seconds / cycles for seconds in (*_replay(driver.sent), server, client)))
     finally:
         set_batch_scheduling(0, False)
         os.sched_setaffinity(0, cores)
@@ -79,9 +81,10 @@ def _collect(driver: RecordingDriver) -> tuple[float, float]:
         return sum(server.cpu_times()[:2]) - server_before, client
 
 
-def _replay(sent: list[list[bytes]]) -> float:
-    """Time a loop of nothing but `mj_step` over the same motion, one robot after another, on the server's own model."""
-    physics, seconds = Physics(), 0.0
+def _replay(sent: list[list[bytes]]) -> list[float]:
+    """Time a loop of nothing but `mj_step` over the same motion, one robot after another, on both models."""
+    physics, official, seconds = Physics(), robot_on_plane().compile(), [0.0, 0.0]
+    motors = [official.actuator(physics.model.actuator(n).name).id for n in range(physics.model.nu)]
     for messages in sent:
         world, script = World(physics), []
         for message in messages:  # work out each cycle's controls, and the state after each beam, beforehand
@@ -89,12 +92,18 @@ def _replay(sent: list[list[bytes]]) -> float:
             world.apply(commands)
             script.append((world.control.copy(), world.pose.copy() if commands.beam else None))
         world.step()  # puts its gains into the model
-        model, data, controls = physics.model, physics.data, physics.data.ctrl
-        began = time.thread_time()
-        for control, beamed in script:
-            controls[:] = control
-            if beamed is not None:
-                data.qpos[:], data.qvel[:], data.qacc_warmstart[:] = beamed, 0, 0
-            mujoco.mj_step(model, data, SUBSTEPS)
-        seconds += time.thread_time() - began
+        official.actuator_biasprm[:] = 0
+        official.actuator_biasprm[motors] = physics.model.actuator_biasprm
+        heights = []
+        for which, (model, columns) in enumerate([(official, np.array(motors)), (physics.model, slice(None))]):
+            data = mujoco.MjData(model)
+            controls, began = data.ctrl, time.thread_time()
+            for control, beamed in script:
+                controls[columns] = control  # type: ignore[call-overload]
+                if beamed is not None:
+                    data.qpos[:], data.qvel[:], data.qacc_warmstart[:] = beamed, 0, 0
+                mujoco.mj_step(model, data, SUBSTEPS)
+            seconds[which] += time.thread_time() - began
+            heights.append(data.qpos[2])
+        assert abs(heights[0] - heights[1]) < 0.01, "the two models moved differently"
     return seconds

@@ -81,10 +81,11 @@ def main(options: Options) -> None:
         compare("T1Stand-v0, once", {"1,000 envs × 8 steps": ours(TEAMS, 1000, 8, 2)}, 1)
     if "cycle" in options.parts:
         costs = [cycle_cost.measure() for _ in range(rounds)]
-        print("\n| CPU per robot cycle | µs | × bare physics |\n|---|---|---|")
-        for column, name in enumerate(("Bare `mj_step` loop", "Fast server", "Client, without the network")):
-            ratio = statistics.median(cost[column] / cost.physics for cost in costs)
-            print(f"| {name} | {statistics.median(cost[column] for cost in costs):.0f} | {ratio:.2f} |", flush=True)
+        print("\n| CPU per robot cycle | µs | × official model | × trimmed model |\n|---|---|---|---|")
+        names = ("Bare `mj_step`, official model", "Bare `mj_step`, trimmed model", "Fast server", "Client")
+        for column, name in enumerate(names):
+            ratios = " | ".join(f"{statistics.median(c[column] / c[base] for c in costs):.2f}" for base in (0, 1))
+            print(f"| {name} | {statistics.median(cost[column] for cost in costs):.0f} | {ratios} |", flush=True)
     if "tails" in options.parts:
         compare("20 sleeping envs", both_ways("--env-id benchmarks.sleepy:Sleepy-v0", 20, 64, 3), rounds)
     if "hopper" in options.parts:
