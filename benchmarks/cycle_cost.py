@@ -99,7 +99,7 @@ def _replay(sent: list[list[bytes]]) -> list[float]:
             data = mujoco.MjData(model)
             controls, began = data.ctrl, time.thread_time()
             for control, beamed in script:
-                controls[columns] = control  # type: ignore[call-overload]
+                controls[columns] = control
                 if beamed is not None:
                     data.qpos[:], data.qvel[:], data.qacc_warmstart[:] = beamed, 0, 0
                 mujoco.mj_step(model, data, SUBSTEPS)

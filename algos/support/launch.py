@@ -65,7 +65,7 @@ def parse(args_class: type[A], argv: Sequence[str], prog: str = "") -> A:
 
 def from_values(args_class: type[A], values: dict[str, Any]) -> A:
     """Build arguments from a dict. Flags that it lacks get their defaults; those the class lacks are skipped."""
-    known = {}
+    known: dict[str, Any] = {}
     for field in dataclasses.fields(args_class):
         if field.name in values:
             value = values[field.name]
