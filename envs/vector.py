@@ -83,7 +83,7 @@ class SocketVectorEnv(VectorEnv):
         self._driver = driver
         self._finalizer = weakref.finalize(self, _release, self._pool, driver, scratch)
         try:
-            for env, answer in enumerate(self._pool.start()):
+            for env, answer in self._pool.start():
                 try:
                     driver.welcome(env, answer)
                 except ProtocolError as error:

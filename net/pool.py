@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -77,17 +77,18 @@ class Pool:
         self._slowest_join = self._patient_until = 0.0
         self._next_tick = self._next_memory_tick = 0.0
 
-    def start(self) -> list[bytes]:
-        """Start the servers, join every link, and return their answers to the greeting."""
+    def start(self) -> Iterator[tuple[int, bytes]]:
+        """Start the servers, join every link, and yield each one's index and answer to the greeting.
+
+        An answer is yielded as it arrives: if it is a refusal, the hang-up that follows would otherwise hide it.
+        """
         for process in self.processes:
             process.start()
         for link in self.links:
             self._dial(link)
-        answers: dict[int, bytes] = {}
-        while len(answers) < len(self.links):
-            answers.update((index, payload) for _, index, payload in self.poll(TICK))
+        while not all(link.joined for link in self.links):
+            yield from ((index, payload) for _, index, payload in self.poll(TICK))
         self._starting = False
-        return [answers[link.index] for link in self.links]
 
     def request(self, index: int, *messages: bytes, patience: float = 1.0) -> None:
         """Send messages on a joined link. Each answer may take `patience` times the pool's timeout."""

@@ -42,7 +42,7 @@ class RemoteDriver(Driver):
         elif hello != self._hello:
             for key, ours in (("observation_space", self.observation_space), ("action_space", self.action_space)):
                 if (theirs := space_from_json(hello.get(key))) != ours:
-                    both = " ".join(f"{theirs}, but the first server has {ours}".split())
+                    both = " ".join(f"{theirs}, but another server has {ours}".split())
                     raise ProtocolError(f"has another {key.replace('_', ' ')}: {both}")
 
     def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:

@@ -11,6 +11,7 @@ import pytest
 import envs
 from envs.remote import wire
 from net import pool
+from net.address import LOOPBACK, Address, listen
 from net.framing import frame
 from tests.helpers import COUNTER, alive, free_port, served, tampering_proxy, wait_for
 
@@ -110,6 +111,13 @@ def test_an_exception_in_the_env_comes_with_its_traceback():
         env.reset()
         with pytest.raises(envs.SimulatorError, match=r"(?s)toys\.py.*in misbehave.*KeyError.*own bug"):
             env.step(np.zeros((1, 1)))
+
+
+def test_a_refusal_is_not_hidden_by_its_hang_up_while_another_server_is_slow():
+    with served("--env-id", "CartPole-v1") as refusing, listen(Address(LOOPBACK, 0)) as silent:
+        addresses = f"{refusing},{LOOPBACK}:{silent.getsockname()[1]}"
+        with pytest.raises(envs.PpomuxError, match="for a Gymnasium env"):
+            envs.make("T1Walk-v0", 2, connect=addresses)
 
 
 def test_start_up_refusals(fast_server):
