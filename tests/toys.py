@@ -127,5 +127,22 @@ class Sized(Counter):
         self.action_space = spaces.Box(-1, 1, (size,))
 
 
-for toy in (Counter, Nested, Picky, Wordy, Sized):
+class Valve(gym.Env):
+    """Shows a random picture of the given shape, and pays for an action near 8 in a range from -2 to 30."""
+
+    action_space = spaces.Box(-2, 30, (2,))
+
+    def __init__(self, shape=(3,), note=None):
+        self.observation_space = spaces.Box(0, 200, tuple(shape), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(np.zeros(2))[0], {}
+
+    def step(self, action):
+        picture = self.np_random.integers(0, 201, self.observation_space.shape, np.uint8)
+        return picture, -float(np.abs(action - 8).sum()), self.np_random.random() < 0.2, False, {}
+
+
+for toy in (Counter, Nested, Picky, Wordy, Sized, Valve):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

@@ -121,6 +121,26 @@ def test_the_clipped_value_loss_takes_the_worse_error():
     assert loss == pytest.approx(0.5 * (0.8**2 + 2**2) / 2)
 
 
+def test_rewards_are_divided_by_the_spread_of_the_discounted_return():
+    rollout, normalizer = ppo.Rollout(4, np.zeros((1, 2), np.float32), 1), ppo.Normalizer()
+    rollout.rewards[:, 0], rollout.valid[:, 0] = [2, 4, 0, 8], [1, 1, 0, 1]
+    scaled = ppo.scale_rewards(rollout, normalizer, gamma=0.5)
+    assert scaled[:, 0].tolist() == pytest.approx(np.array([2, 4, 0, 8]) / np.std([2, 5, 8]))  # the reset clears it
+    rollout.rewards[:, 0], rollout.valid[:] = [0, 0, 0, 0], True
+    ppo.scale_rewards(rollout, normalizer, gamma=0.5)
+    assert normalizer.std().item() == pytest.approx(np.std([2, 5, 8, 4, 2, 1, 0.5]))  # it goes on across rollouts
+
+
+def test_the_total_loss_rewards_entropy():
+    agent, args = new_agent(vf_coef=0.25, ent_coef=0.1, init_log_std=0)
+    batch = {"obs": torch.zeros(2, 2), "actions": torch.zeros(2, 1), "advantages": torch.tensor([1.0, -3.0])}
+    batch |= {"values": torch.zeros(2), "returns": torch.full((2,), 2.0)}
+    batch["log_probs"] = torch.full((2,), -0.5 * np.log(2 * np.pi) - np.log(1.5))  # both ratios are now 1.5
+    entropy = 0.5 * np.log(2 * np.pi * np.e)
+    expected = -(1.2 * 1 + 1.5 * -3) / 2 + 0.25 * (0.5 * 2**2) - 0.1 * entropy
+    assert ppo.ppo_loss(agent, batch, args)[0].item() == pytest.approx(expected)
+
+
 def test_the_normalizer_equals_the_moments_of_all_it_has_seen():
     normalizer, data = ppo.Normalizer(3), torch.randn(100, 3, generator=torch.manual_seed(0)) * 5 + 20
     for part in data.split([1, 0, 60, 39]):
