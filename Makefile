@@ -16,10 +16,8 @@ lint: .venv/dev.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# osim-rl goes beside the environment's packages, not among them: it has a top-level `envs` that would hide ours.
 opensim: .venv/core.done
 	$(INSTALL) --editable ".[opensim]"
-	$(INSTALL) --no-deps --upgrade --target .venv/share/osim-rl osim-rl==3.0.11
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

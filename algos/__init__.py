@@ -1,9 +1,6 @@
-"""Learning: the algorithm files, their plumbing, and the `ppomux` command."""
+"""Learning: one file per algorithm, and their plumbing."""
 
-import envs
+if __name__ == "algos":  # in a checkout, the name of release 0.1 finds this folder itself
+    from ppomux.released import hand_over
 
-if not hasattr(envs, "SocketVectorEnv"):
-    raise SystemExit(
-        f"error: another package named envs hides ppomux's ({next(iter(envs.__path__))}). If it came with osim-rl: "
-        "pip uninstall osim-rl, reinstall ppomux, and see docs/gymnasium.md"
-    )
+    hand_over(__name__)

@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from algos.support import ranks
-from algos.support.episodes import Episodes
-from algos.support.launch import launch
-from algos.support.options import RunArgs
-from algos.support.run import Run
-from algos.support.spaces import ActionLayout, flat_size, flatten
-from envs import SocketVectorEnv
+from ppomux.algos.support import ranks
+from ppomux.algos.support.episodes import Episodes
+from ppomux.algos.support.launch import launch
+from ppomux.algos.support.options import RunArgs
+from ppomux.algos.support.run import Run
+from ppomux.algos.support.spaces import ActionLayout, flat_size, flatten
+from ppomux.envs import SocketVectorEnv
 
 Batch = dict[str, Tensor]  # one row per transition
 GATHER = 0.002  # seconds that ready envs wait for others to join their batch

@@ -9,15 +9,15 @@ import mujoco
 import numpy as np
 import psutil
 
-from algos.ppo_continuous import GATHER
-from envs import SocketVectorEnv
-from envs.robocup.driver import RobotDriver
-from envs.robocup.fast_server.commands import CommandParser
-from envs.robocup.fast_server.world import Physics, World
-from envs.robocup.model import robot_on_plane
-from envs.robocup.stand import Stand
-from envs.robocup.t1 import SUBSTEPS
-from net.process import set_batch_scheduling
+from ppomux.algos.ppo_continuous import GATHER
+from ppomux.envs import SocketVectorEnv
+from ppomux.envs.robocup.driver import RobotDriver
+from ppomux.envs.robocup.servers.fast.commands import CommandParser
+from ppomux.envs.robocup.servers.fast.world import Physics, World
+from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.t1 import SUBSTEPS
+from ppomux.envs.robocup.tasks.stand import Stand
+from ppomux.net.process import set_batch_scheduling
 
 NUM_ENVS, STEPS = 20, 4000
 
@@ -66,7 +66,7 @@ def measure() -> Cost:
 def _collect(driver: RecordingDriver) -> tuple[float, float]:
     """Step as the trainer does, with an untrained policy's noise drawn beforehand in place of the network."""
     noise = np.random.default_rng(0).normal(size=(STEPS + NUM_ENVS, 23)).astype(np.float32)
-    with SocketVectorEnv(driver, NUM_ENVS, ["envs.robocup.fast_server"]) as envs:
+    with SocketVectorEnv(driver, NUM_ENVS, ["ppomux.envs.robocup.servers.fast"]) as envs:
         server = psutil.Process(envs.server_pids[0])
         server_before, client_before = sum(server.cpu_times()[:2]), time.thread_time()
         envs.async_reset(seed=0)

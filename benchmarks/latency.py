@@ -14,8 +14,8 @@ import tyro
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # benchmarks/ is not installed
 
 from benchmarks.timing import time_ppomux
-from net.address import LOOPBACK, Address, listen
-from net.process import ServerProcess, usable_cores
+from ppomux.net.address import LOOPBACK, Address, listen
+from ppomux.net.process import ServerProcess, usable_cores
 
 
 @dataclass
@@ -57,7 +57,7 @@ def main(options: Options) -> None:
     with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as exits:
         fronts = []
         for number in range(usable_cores()):
-            server = ServerProcess(["envs.robocup.fast_server"], Path(logs, f"{number}.log"))
+            server = ServerProcess(["ppomux.envs.robocup.servers.fast"], Path(logs, f"{number}.log"))
             server.start()
             exits.callback(server.stop)
             fronts.append(str(proxy.front(server.address)))

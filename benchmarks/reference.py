@@ -16,7 +16,7 @@ from typing import Literal
 import numpy as np
 import tyro
 
-from algos.support.curves import read_curves
+from ppomux.algos.support.curves import read_curves
 
 # By suite: the algorithm, and for each env its steps and CleanRL's published mean return.
 SUITES: dict[str, tuple[str, dict[str, tuple[int, str]]]] = {
@@ -50,7 +50,9 @@ def train(algorithm: str, env_id: str, steps: int, seed: int, folder: Path) -> N
         flags = f"--env-id {env_id} --seed {seed} --total-timesteps {steps} --eval-interval 0 --cpus 1".split()
         flags += ["--run-dir", str(folder)]
     if not (points := read_curves(folder).get("charts/SPS")) or points[-1].step < steps:
-        subprocess.run([sys.executable, "-m", f"algos.{algorithm}", *flags], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [sys.executable, "-m", f"ppomux.algos.{algorithm}", *flags], check=True, stdout=subprocess.DEVNULL
+        )
 
 
 def main(options: Options) -> None:

@@ -16,11 +16,11 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from envs.robocup.driver import RobotDriver
-from envs.robocup.stand import Stand
-from net.address import Address
-from net.framing import frame
-from net.process import ServerProcess
+from ppomux.envs.robocup.driver import RobotDriver
+from ppomux.envs.robocup.tasks.stand import Stand
+from ppomux.net.address import Address
+from ppomux.net.framing import frame
+from ppomux.net.process import ServerProcess
 
 ONLY, STEPPED = np.array([0]), np.array([True])
 
@@ -53,7 +53,7 @@ class BlockingStand(gym.Env):
 
 def stand(exits: contextlib.ExitStack) -> PPO:
     logs = Path(exits.enter_context(tempfile.TemporaryDirectory()))
-    servers = [ServerProcess(["envs.robocup.official_server"], logs / f"{n}.log") for n in range(20)]
+    servers = [ServerProcess(["ppomux.envs.robocup.servers.official"], logs / f"{n}.log") for n in range(20)]
     for server in servers:
         server.start()
         exits.callback(server.stop)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import tyro
 
-from algos.support.curves import read_curves
+from ppomux.algos.support.curves import read_curves
 
 SERVERS = 4
 FLAGS = "--env-id T1Stand-v0 --num-envs 8 --envs-per-server 2 --num-steps 32 --step-timeout 2 --eval-interval 0"
@@ -27,7 +27,7 @@ class Options:
 
 def servers(trainer: psutil.Process) -> list[psutil.Process]:
     try:
-        return [child for child in trainer.children() if "envs.robocup.fast_server" in child.cmdline()]
+        return [child for child in trainer.children() if "ppomux.envs.robocup.servers.fast" in child.cmdline()]
     except psutil.Error:  # one is being replaced just now
         return []
 
@@ -37,7 +37,7 @@ def main(options: Options) -> None:
     total = (options.faults + 10) * STEPS_PER_FAULT
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
-        command = [sys.executable, "-m", "algos.ppo_continuous", *FLAGS.split(), f"--total-timesteps={total}"]
+        command = [sys.executable, "-m", "ppomux.algos.ppo_continuous", *FLAGS.split(), f"--total-timesteps={total}"]
         trainer = psutil.Popen([*command, f"--run-dir={folder}"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
         def wait_for(condition: Callable[[], object]) -> None:

@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))  # benchmarks/ is n
 
 from benchmarks import cycle_cost
 from benchmarks.timing import Timing, median, time_ppomux, time_sb3
-from net.process import usable_cores
+from ppomux.net.process import usable_cores
 
 # The settings that teams train T1Stand-v0 with. The KL stop is off, so that everyone does the same work.
 TEAMS = (

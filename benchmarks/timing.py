@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from algos.support.curves import read_curves
-from net.process import tree_memory
+from ppomux.algos.support.curves import read_curves
+from ppomux.net.process import tree_memory
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -29,7 +29,9 @@ def median(timings: list[Timing]) -> Timing:
 def time_ppomux(flags: str) -> Timing:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
-        began, memory, _ = _run(["algos.ppo_continuous", *flags.split(), "--eval-interval=0", f"--run-dir={folder}"])
+        began, memory, _ = _run(
+            ["ppomux.algos.ppo_continuous", *flags.split(), "--eval-interval=0", f"--run-dir={folder}"]
+        )
         first, *rest = read_curves(folder)["charts/transitions"]
     return Timing(sum(point.value for point in rest) / (rest[-1].time - first.time), first.time - began, memory)
 

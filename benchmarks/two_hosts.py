@@ -12,11 +12,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from algos.support.curves import read_curves
+from ppomux.algos.support.curves import read_curves
 
 HOSTS = {f"ppomux-{os.getpid()}-{letter}": f"10.231.0.{number}" for number, letter in enumerate("ab", start=1)}
 (FIRST, FIRST_IP), (SECOND, SECOND_IP) = HOSTS.items()
-TRAIN = "-m algos.ppo_continuous --num-envs 4 --num-steps 64 --total-timesteps 3072 --eval-interval 0"
+TRAIN = "-m ppomux.algos.ppo_continuous --num-envs 4 --num-steps 64 --total-timesteps 3072 --eval-interval 0"
 CUT_SECONDS = 12
 
 
@@ -53,7 +53,7 @@ def two_nodes(folder: Path) -> bool:
 def cut_link(folder: Path) -> bool:
     run = folder / FIRST / "cut"
     with (
-        python_on(SECOND, f"-m algos.commands.cli serve --host {SECOND_IP} --port 3100", folder),
+        python_on(SECOND, f"-m ppomux serve --host {SECOND_IP} --port 3100", folder),
         python_on(FIRST, f"{TRAIN} --connect {SECOND_IP}:3100 --step-timeout 3 --run-dir cut", folder) as trainer,
     ):
         while trainer.poll() is None and "charts/SPS" not in read_curves(run):

@@ -1,17 +1,14 @@
 """What is learned: simulators behind sockets, as one Gymnasium vector env. Nothing here imports torch."""
 
-import gymnasium as gym
-
-from envs.driver import SimulatorError
-from envs.factory import make
-from envs.registry import register_task, set_defaults
-from envs.robocup.route import Route
-from envs.robocup.stand import Stand
-from envs.robocup.t1 import Percept
-from envs.robocup.task import Task
-from envs.robocup.walk import Walk
-from envs.vector import SocketVectorEnv
-from net.errors import PpomuxError, ServerError
+import ppomux.envs.catalog  # noqa: F401
+from ppomux.envs.driver import SimulatorError
+from ppomux.envs.factory import make
+from ppomux.envs.registry import register_task, set_defaults
+from ppomux.envs.robocup.t1 import Percept
+from ppomux.envs.robocup.task import Task
+from ppomux.envs.robocup.tasks.walk import Walk
+from ppomux.envs.vector import SocketVectorEnv
+from ppomux.net.errors import PpomuxError, ServerError
 
 __all__ = [
     "Percept",
@@ -26,39 +23,7 @@ __all__ = [
     "set_defaults",
 ]
 
-register_task("T1Stand-v0", Stand)
-register_task("T1Walk-v0", Walk)
-register_task("T1Route-v0", Route)
+if __name__ == "envs":  # in a checkout, the name of release 0.1 finds this folder itself
+    from ppomux.released import hand_over
 
-gym.register("Arena-v0", "envs.arena:Arena")
-set_defaults(
-    "Arena-v0",
-    total_timesteps=200_000,
-    eval_interval=100_000,
-    eval_episodes=40,
-    num_envs=32,
-    num_steps=64,
-    ent_coef=0.003,
-    norm_obs=True,
-    learning_rate=2e-3,
-    gamma=0.97,
-    gae_lambda=0.9,
-    hidden=(128, 128),
-)
-
-gym.register("OpenSimRun-v0", "envs.opensim_run:OpenSimRun", max_episode_steps=1000)
-set_defaults(
-    "OpenSimRun-v0",
-    num_envs=8,
-    envs_per_server=1,
-    action_repeat=5,
-    num_steps=32,
-    num_minibatches=4,
-    update_epochs=10,
-    learning_rate=1e-3,
-    gamma=0.98,
-    init_log_std=-0.7,
-    total_timesteps=200_000,
-    eval_interval=10_000,
-    eval_episodes=4,
-)
+    hand_over(__name__)

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError
 
 HALF_WIDTH = 4.0  # metres from the middle to each wall
 ZONE, TARGET, PILLARS = 0, 1, slice(2, 4)  # rows of `circles`; an objective's number is the row of its goal

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError
 
 Info = dict[str, Any]
 Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]  # observations, rewards, terminated, truncated, info

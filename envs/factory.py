@@ -7,12 +7,12 @@ from typing import Any
 
 import psutil
 
-from envs.registry import env_name, find_spec, robot_task
-from envs.remote.driver import RemoteDriver
-from envs.robocup.driver import RobotDriver
-from envs.robocup.task import Task
-from envs.vector import SocketVectorEnv
-from net.errors import PpomuxError
+from ppomux.envs.registry import env_name, find_spec, robot_task
+from ppomux.envs.remote.driver import RemoteDriver
+from ppomux.envs.robocup.driver import RobotDriver
+from ppomux.envs.robocup.task import Task
+from ppomux.envs.vector import SocketVectorEnv
+from ppomux.net.errors import PpomuxError
 
 OFFICIAL_SERVER_MEMORY = 200 << 20  # bytes, at the least
 _SERVER_OPTIONS = ("connect", "envs_per_server", "log_dir", "step_timeout", "server_memory_limit", "on_tick")
@@ -54,7 +54,7 @@ def make(
         raise PpomuxError(f"--server {server} is for robot tasks, and {env_id} is not one")
     if render_mode:
         env_kwargs["render_mode"] = render_mode
-    command = ["envs.remote", env_id, json.dumps(env_kwargs)]
+    command = ["ppomux.envs.remote", env_id, json.dumps(env_kwargs)]
     return SocketVectorEnv(RemoteDriver(env_name(env_id), num_envs, action_repeat), num_envs, command, **options)
 
 
@@ -79,9 +79,9 @@ def _robots(
         raise PpomuxError(f"bad --env-kwargs for {task_class.__name__}: {error}") from error
     task.max_episode_steps = limit
     if server == "fast":
-        command = ["envs.robocup.fast_server"]
+        command = ["ppomux.envs.robocup.servers.fast"]
     elif server == "official":
-        command = ["envs.robocup.official_server", *(["--viewer"] if options["render_mode"] == "human" else [])]
+        command = ["ppomux.envs.robocup.servers.official", *(["--viewer"] if options["render_mode"] == "human" else [])]
         options["envs_per_server"] = 1  # robots on one official server would share a world and a clock
         if not options["connect"] and num_envs * OFFICIAL_SERVER_MEMORY > psutil.virtual_memory().total:
             raise PpomuxError(f"{num_envs} official servers need more memory than this machine has: use fewer envs")

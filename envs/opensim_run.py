@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError
 
 STEP = 0.01  # seconds
 LANDMARKS = ("head", "talus_l", "talus_r", "toes_l", "toes_r")
@@ -33,8 +33,6 @@ class OpenSimRun(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 1 / STEP}  # noqa: RUF012
 
     def __init__(self, min_pelvis_height: float = 0.65, accuracy: float = 1e-3, render_mode: str | None = None) -> None:
-        if not importlib.util.find_spec("opensim"):
-            raise PpomuxError('OpenSimRun-v0 needs the opensim extra: pip install ".[opensim]" in the checkout')
         model_file = _model_file()
         # OpenSim opens a log file in the working directory as soon as it is imported.
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
@@ -111,9 +109,8 @@ class OpenSimRun(gym.Env):
 
 
 def _model_file() -> Path:
-    """The model, from the installed osim-rl. Its place is off the import path, where its `envs` would hide ours."""
-    apart = str(Path(sys.prefix, "share", "osim-rl"))
-    package = importlib.machinery.PathFinder.find_spec("osim", [apart, *sys.path])
-    if not package or not package.origin:
-        raise PpomuxError(f"OpenSimRun-v0 needs its model: pip install --no-deps --target {apart} osim-rl==3.0.11")
+    """The model, from the installed osim-rl. Release 0.1 installed that apart from the other packages."""
+    package = importlib.machinery.PathFinder.find_spec("osim", [*sys.path, str(Path(sys.prefix, "share", "osim-rl"))])
+    if not package or not package.origin or not importlib.util.find_spec("opensim"):
+        raise PpomuxError('OpenSim needs Python 3.13 or earlier, and pip install ".[opensim]" in the ppomux checkout')
     return Path(package.origin).parent / "models" / "gait9dof18musc.osim"

@@ -8,13 +8,14 @@ import inspect
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from envs.robocup.task import Task
-from net.errors import PpomuxError
+from ppomux.envs.robocup.task import Task
+from ppomux.net.errors import PpomuxError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {}
 
@@ -25,7 +26,7 @@ class UnknownEnvError(PpomuxError):
 
 def register_task(env_id: str, task: type[Task]) -> None:
     """Make a robot task known to `--env-id`, `envs.make` and `gym.make_vec`."""
-    gym.register(env_id, vector_entry_point="envs.factory:make_robots", kwargs={"task": task})
+    gym.register(env_id, vector_entry_point="ppomux.envs.factory:make_robots", kwargs={"task": task})
     set_defaults(env_id, **task.defaults)
 
 
@@ -39,16 +40,26 @@ def env_name(env_id: str) -> str:
     return env_id.rpartition(":")[2]
 
 
+def import_users_module(name: str) -> ModuleType:
+    """Import from the working directory if the module is there, even if an installed package has the same name."""
+    here = os.getcwd()
+    sys.path.insert(0, here)
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(here)
+        if here not in sys.path:  # last, for what that module imports later: it must not hide what we import
+            sys.path.append(here)
+
+
 def find_spec(env_id: str) -> EnvSpec:
     """Look up `Name-v0` or `module:Name-v0`. The module may lie in the working directory."""
     module, _, name = env_id.rpartition(":")
     if module:
         if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
             raise UnknownEnvError(f"unknown env {env_id}: expected a module's name before the colon, not a file's")
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
         try:
-            importlib.import_module(module)
+            import_users_module(module)
         except ModuleNotFoundError as error:
             raise UnknownEnvError(f"unknown env {env_id}: there is no module named {error.name!r}") from None
     if name not in gym.registry:

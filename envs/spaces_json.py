@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from envs.batches import leaves
-from net.errors import ProtocolError
+from ppomux.envs.batches import leaves
+from ppomux.net.errors import ProtocolError
 
 MAX_VALUES = 1 << 26  # in one array; more would not fit a frame
 

@@ -16,13 +16,13 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envs.batches import take
-from envs.driver import Driver, Info, Results
-from net.address import Address, parse_addresses
-from net.errors import PpomuxError, ProtocolError
-from net.mux import MAX_CONNECTIONS
-from net.pool import TICK, Happened, Pool
-from net.process import ServerProcess, usable_cores
+from ppomux.envs.batches import take
+from ppomux.envs.driver import Driver, Info, Results
+from ppomux.net.address import Address, parse_addresses
+from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.mux import MAX_CONNECTIONS
+from ppomux.net.pool import TICK, Happened, Pool
+from ppomux.net.process import ServerProcess, usable_cores
 
 logger = logging.getLogger("ppomux")
 RESET_PATIENCE = 3.0  # a reset may take this many times as long as a step

@@ -5,7 +5,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError
 
 LOOPBACK = "127.0.0.1"
 _ENTRY = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,9})(?:-([0-9]{1,9}))?")

@@ -1,6 +1,6 @@
 """Messages on a byte stream: a 4-byte big-endian length, then the payload. No I/O."""
 
-from net.errors import ProtocolError
+from ppomux.net.errors import ProtocolError
 
 HEADER = 4
 

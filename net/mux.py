@@ -8,9 +8,9 @@ import selectors
 import socket
 from typing import Any
 
-from net.address import Address, family
-from net.errors import PpomuxError, ProtocolError
-from net.framing import Deframer, frame
+from ppomux.net.address import Address, family
+from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.framing import Deframer, frame
 
 MAX_CONNECTIONS = 4096  # that one listener keeps open; further ones are closed at once
 MAX_UNSENT = 1 << 20  # bytes that may already be waiting for a peer when more are sent to it

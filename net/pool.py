@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from net.address import Address, resolve
-from net.errors import ServerError
-from net.mux import Connection, Mux
-from net.process import ServerProcess, tree_memory
+from ppomux.net.address import Address, resolve
+from ppomux.net.errors import ServerError
+from ppomux.net.mux import Connection, Mux
+from ppomux.net.process import ServerProcess, tree_memory
 
 MAX_STRIKES = 10  # faults in a row on one link before the pool gives up
 FORGIVE_AFTER = 100  # good requests that clear a link's strikes

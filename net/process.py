@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from net.address import LOOPBACK, Address, listen
+from ppomux.net.address import LOOPBACK, Address, listen
 
 _LISTENER_VARIABLE = "PPOMUX_LISTENER_FD"
 # Waits on a pipe that only the parent holds, so it also fires when the parent gets SIGKILL or the server is frozen.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from algos.commands import cli
+from ppomux.commands import cli
 from tests.helpers import served
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)

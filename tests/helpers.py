@@ -9,15 +9,15 @@ from pathlib import Path
 
 import psutil
 
-from algos import ppo_continuous
-from algos.support.launch import parse
-from net.address import LOOPBACK, Address, listen
-from net.framing import frame
+from ppomux.algos import ppo_continuous
+from ppomux.algos.support.launch import parse
+from ppomux.net.address import LOOPBACK, Address, listen
+from ppomux.net.framing import frame
 
 ROOT = Path(__file__).parent.parent
 PRETRAINED = ROOT / "runs" / "pretrained"
 COUNTER = "tests.toys:Counter-v0"
-PPOMUX = [sys.executable, "-m", "algos.commands.cli"]
+PPOMUX = [sys.executable, "-m", "ppomux"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
 SMALL = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 2 --hidden 8 --eval-interval 0"
 
@@ -44,7 +44,9 @@ def alive(process):
 
 
 def servers_of(pid):
-    return [child for child in psutil.Process(pid).children() if any(w.startswith("envs.") for w in child.cmdline())]
+    return [
+        child for child in psutil.Process(pid).children() if any(w.startswith("ppomux.envs.") for w in child.cmdline())
+    ]
 
 
 def free_port():

@@ -10,10 +10,10 @@ import gymnasium as gym
 import torch
 from torch import nn
 
-from algos.support import ranks
-from algos.support.spaces import one_line
-from envs.spaces_json import space_from_json
-from net.errors import PpomuxError
+from ppomux.algos.support import ranks
+from ppomux.algos.support.spaces import one_line
+from ppomux.envs.spaces_json import space_from_json
+from ppomux.net.errors import PpomuxError
 
 FORMAT_VERSION = 1
 _KEYS = "algorithm args step agent optimizer observation_space action_space description best_return recent_episodes"

@@ -12,9 +12,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from algos.support.failure import optional
-from algos.support.options import RunArgs
-from net.errors import PpomuxError
+from ppomux.algos.support.failure import optional
+from ppomux.algos.support.options import RunArgs
+from ppomux.net.errors import PpomuxError
 
 
 class CurveWriter:

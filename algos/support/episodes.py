@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from algos.support import ranks
+from ppomux.algos.support import ranks
 
 
 def episode_metrics(info: dict[str, Any], row: int) -> dict[str, float]:

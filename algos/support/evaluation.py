@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from algos.support.episodes import episode_metrics
-from envs import ServerError, SocketVectorEnv
-from envs.batches import take
+from ppomux.algos.support.episodes import episode_metrics
+from ppomux.envs import ServerError, SocketVectorEnv
+from ppomux.envs.batches import take
 
 Policy = Callable[[Any, dict[str, Any]], Any]  # a batch of observations and its info → a batch of actions
 MAX_CUT_EPISODES = 10  # in a row on one env

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError
 
 
 def write_atomically(path: Path, data: bytes) -> None:

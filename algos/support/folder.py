@@ -14,11 +14,11 @@ import sys
 import time
 from pathlib import Path
 
-from algos.support import checkpoint, ranks
-from algos.support.files import write_atomically
-from algos.support.options import RunArgs
-from envs.registry import env_name, source_files
-from net.errors import PpomuxError
+from ppomux.algos.support import checkpoint, ranks
+from ppomux.algos.support.files import write_atomically
+from ppomux.algos.support.options import RunArgs
+from ppomux.envs.registry import env_name, source_files
+from ppomux.net.errors import PpomuxError
 
 RUNS = Path("runs")
 _JOB_FILE = "torchrun-job"

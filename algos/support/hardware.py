@@ -7,9 +7,9 @@ import socket
 import psutil
 import torch
 
-from algos.support import ranks
-from net.errors import PpomuxError
-from net.process import usable_cores
+from ppomux.algos.support import ranks
+from ppomux.net.errors import PpomuxError
+from ppomux.net.process import usable_cores
 
 PARAMETERS_PER_THREAD = 100_000  # below this, a further thread costs an update more than it gives
 

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import tyro
 
-from algos.support import checkpoint, ranks
-from algos.support.failure import plain_errors
-from algos.support.folder import folder_of_job
-from algos.support.options import RunArgs, check
-from algos.support.stopping import Stop
-from envs.registry import env_name, tuned_defaults
-from net.errors import PpomuxError
+from ppomux.algos.support import checkpoint, ranks
+from ppomux.algos.support.failure import plain_errors
+from ppomux.algos.support.folder import folder_of_job
+from ppomux.algos.support.options import RunArgs, check
+from ppomux.algos.support.stopping import Stop
+from ppomux.envs.registry import env_name, tuned_defaults
+from ppomux.net.errors import PpomuxError
 
 A = TypeVar("A", bound=RunArgs)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from net.address import parse_addresses
-from net.errors import PpomuxError
+from ppomux.net.address import parse_addresses
+from ppomux.net.errors import PpomuxError
 
 
 @dataclass

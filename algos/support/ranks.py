@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError
 
 T = TypeVar("T")
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from algos.support import checkpoint, evaluation, hardware, ranks
-from algos.support.curves import CurveWriter
-from algos.support.episodes import Episodes
-from algos.support.failure import optional
-from algos.support.folder import RunFolder
-from algos.support.options import RunArgs, parse_size
-from algos.support.progress import Progress, say
-from algos.support.stopping import Stop, Watch
-from envs import PpomuxError, SocketVectorEnv, make
-from envs.registry import find_spec, robot_task
-from envs.spaces_json import space_to_json
-from net.process import set_batch_scheduling
+from ppomux.algos.support import checkpoint, evaluation, hardware, ranks
+from ppomux.algos.support.curves import CurveWriter
+from ppomux.algos.support.episodes import Episodes
+from ppomux.algos.support.failure import optional
+from ppomux.algos.support.folder import RunFolder
+from ppomux.algos.support.options import RunArgs, parse_size
+from ppomux.algos.support.progress import Progress, say
+from ppomux.algos.support.stopping import Stop, Watch
+from ppomux.envs import PpomuxError, SocketVectorEnv, make
+from ppomux.envs.registry import find_spec, robot_task
+from ppomux.envs.spaces_json import space_to_json
+from ppomux.net.process import set_batch_scheduling
 
 SAVE_SECONDS = 30.0  # between saves of last.pt: the most that a SIGKILL can cost, besides the iteration under way
 EVAL_ENVS = 4

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from envs.batches import Leaf, assemble, leaves, split
-from net.errors import PpomuxError
+from ppomux.envs.batches import Leaf, assemble, leaves, split
+from ppomux.net.errors import PpomuxError
 
 
 def _choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:

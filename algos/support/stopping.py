@@ -7,8 +7,8 @@ import time
 from types import FrameType
 from typing import Any
 
-from net.errors import PpomuxError
-from net.process import tree_memory
+from ppomux.net.errors import PpomuxError
+from ppomux.net.process import tree_memory
 
 MEMORY_MARGIN = 0.9  # memory is only sampled, so stop at this share of the limit
 

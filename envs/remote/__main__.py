@@ -1,12 +1,12 @@
-"""The entry point of the servers that a vector env starts: `python -m envs.remote ENV_ID KWARGS_AS_JSON`."""
+"""The entry point of the servers that a vector env starts: `python -m ppomux.envs.remote ENV_ID KWARGS_AS_JSON`."""
 
 import faulthandler
 import json
 import signal
 import sys
 
-from envs.remote.server import serve, session_maker
-from net.process import inherited_listener
+from ppomux.envs.remote.server import serve, session_maker
+from ppomux.net.process import inherited_listener
 
 if __name__ == "__main__":
     faulthandler.enable()  # a crash in a simulator's native code leaves its stack in the log

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from envs.driver import Driver, Info, Results, SimulatorError
-from envs.remote import wire
-from envs.spaces_json import space_from_json
-from net.errors import PpomuxError, ProtocolError
+from ppomux.envs.driver import Driver, Info, Results, SimulatorError
+from ppomux.envs.remote import wire
+from ppomux.envs.spaces_json import space_from_json
+from ppomux.net.errors import PpomuxError, ProtocolError
 
 _HEAD = np.dtype([("kind", "S1"), ("terminated", "?"), ("truncated", "?"), ("reward", "<f8")])
 _RESERVED = {"env_id", "fault", "episode"}  # info keys that belong to the vector env and its wrappers

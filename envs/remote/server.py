@@ -12,11 +12,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.registry import env_name, find_spec
-from envs.remote import wire
-from envs.spaces_json import space_to_json
-from net.errors import PpomuxError, ProtocolError
-from net.mux import Connection, Mux
+from ppomux.envs.registry import env_name, find_spec
+from ppomux.envs.remote import wire
+from ppomux.envs.spaces_json import space_to_json
+from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.mux import Connection, Mux
 
 # Seconds that answers may be held back. Cheap envs run faster in a row than with a send after each.
 HOLD = 0.003

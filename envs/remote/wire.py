@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.batches import assemble, leaves, split
-from net.errors import ProtocolError
+from ppomux.envs.batches import assemble, leaves, split
+from ppomux.net.errors import ProtocolError
 
 VERSION = 1
 MAX_FRAME = 1 << 26  # 64 MiB

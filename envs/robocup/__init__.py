@@ -1,1 +1,1 @@
-"""RoboCup 3D: the wire protocol of `rcssservermj`, the T1 robot, its tasks, and two servers."""
+"""RoboCup 3D: the wire protocol of `rcssservermj`, the T1 robot, and what tasks are made of."""

@@ -3,8 +3,8 @@
 import mujoco
 import numpy as np
 
-from envs.robocup.model import robot_on_plane
-from envs.robocup.t1 import Percept
+from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.t1 import Percept
 
 WIDTH, HEIGHT = 480, 368
 

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from envs.robocup.t1 import JOINT_SENSORS, MOTORS
-from net.errors import ProtocolError
+from ppomux.envs.robocup.t1 import JOINT_SENSORS, MOTORS
+from ppomux.net.errors import ProtocolError
 
 MAX_FRAME = 1 << 16  # a percept is about 1 KB
 INIT = b"(init T1 ppomux 1)"

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from envs.driver import Driver, Info, Results
-from envs.robocup import codec
-from envs.robocup.t1 import CYCLE, SENSOR_VALUES, WIRE_TO_SI, Percept
-from envs.robocup.task import Task
-from net.errors import PpomuxError, ProtocolError
+from ppomux.envs.driver import Driver, Info, Results
+from ppomux.envs.robocup import codec
+from ppomux.envs.robocup.t1 import CYCLE, SENSOR_VALUES, WIRE_TO_SI, Percept
+from ppomux.envs.robocup.task import Task
+from ppomux.net.errors import PpomuxError, ProtocolError
 
 if TYPE_CHECKING:
-    from envs.robocup.camera import Camera
+    from ppomux.envs.robocup.camera import Camera
 
 # Robots start in the left half, well clear of the ball at the origin and of the goal.
 BEAM_LOW, BEAM_HIGH = (-16.0, -8.0, -math.pi), (-8.0, 8.0, math.pi)
@@ -103,7 +103,7 @@ class RobotDriver(Driver):
 
     def render(self, env: int, answer: bytes | None) -> np.ndarray:
         if self._camera is None:
-            from envs.robocup.camera import Camera  # only now: it imports MuJoCo and opens OpenGL
+            from ppomux.envs.robocup.camera import Camera  # only now: it imports MuJoCo and opens OpenGL
 
             self._camera = Camera()
         return self._camera.picture(self._percept([env]))

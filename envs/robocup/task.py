@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
-from envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
 
 
 class Task(ABC):

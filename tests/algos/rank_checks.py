@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from algos import ppo_continuous as ppo
-from algos import ppo_hybrid as hybrid
-from algos.support import ranks
-from algos.support.launch import parse
-from algos.support.run import Run
+from ppomux.algos import ppo_continuous as ppo
+from ppomux.algos import ppo_hybrid as hybrid
+from ppomux.algos.support import ranks
+from ppomux.algos.support.launch import parse
+from ppomux.algos.support.run import Run
 from tests.helpers import SMALL
 from tests.toys import Counter
 

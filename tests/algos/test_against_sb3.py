@@ -6,7 +6,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
 
-from algos import ppo_continuous as ppo
+from ppomux.algos import ppo_continuous as ppo
 from tests.toys import Counter
 
 STEPS, ENDING = 32, 11

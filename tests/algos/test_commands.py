@@ -14,9 +14,9 @@ import onnxruntime
 import pytest
 import torch
 
-from algos import ppo_hybrid
-from algos.commands.subject import load_agent
-from algos.support import checkpoint
+from ppomux.algos import ppo_hybrid
+from ppomux.algos.support import checkpoint
+from ppomux.commands.subject import load_agent
 from tests.helpers import COUNTER, ENVIRONMENT, PPOMUX, PRETRAINED, ROOT, SMALL, running, train
 
 WALK = PRETRAINED / "t1_walk.pt"
@@ -81,8 +81,8 @@ def test_the_normalizer_is_kept_and_frozen_in_a_new_process():
     torch.save(saved, "edited.pt")
     code = f"""
 import pathlib, torch, envs
-from algos.commands.subject import load_agent
-from algos.support import checkpoint, evaluation
+from ppomux.commands.subject import load_agent
+from ppomux.algos.support import checkpoint, evaluation
 agent = load_agent(checkpoint.load(pathlib.Path("edited.pt")))
 print(agent.obs_normalizer(torch.tensor(12.0)).tolist())
 evaluation.evaluate(envs.make("{COUNTER}", env_kwargs=dict(length=1000)), evaluation.noiseless(agent), 1, 0)

@@ -4,8 +4,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from algos.support import checkpoint
-from algos.support.curves import read_curves
+from ppomux.algos.support import checkpoint
+from ppomux.algos.support.curves import read_curves
 from tests.algos import rank_checks
 from tests.helpers import ENVIRONMENT, ROOT, SMALL, alive, free_port, running, train, wait_for
 

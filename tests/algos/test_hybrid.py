@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from algos import ppo_continuous
-from algos import ppo_hybrid as hybrid
-from algos.support import checkpoint
-from algos.support.curves import read_curves
-from algos.support.launch import parse
+from ppomux.algos import ppo_continuous
+from ppomux.algos import ppo_hybrid as hybrid
+from ppomux.algos.support import checkpoint
+from ppomux.algos.support.curves import read_curves
+from ppomux.algos.support.launch import parse
 from tests.helpers import COUNTER, SMALL, train
 from tests.toys import Picky
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-import envs
-from algos import ppo_continuous as ppo
-from algos.support import checkpoint, evaluation
-from algos.support.curves import read_curves
-from algos.support.episodes import Episodes
-from algos.support.spaces import flatten
+from ppomux import envs
+from ppomux.algos import ppo_continuous as ppo
+from ppomux.algos.support import checkpoint, evaluation
+from ppomux.algos.support.curves import read_curves
+from ppomux.algos.support.episodes import Episodes
+from ppomux.algos.support.spaces import flatten
 from tests.helpers import COUNTER, train
 from tests.toys import Counter
 

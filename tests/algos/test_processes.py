@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from algos.support import checkpoint
-from algos.support.curves import read_curves
+from ppomux.algos.support import checkpoint
+from ppomux.algos.support.curves import read_curves
 from tests.helpers import COUNTER, ROOT, SMALL, alive, running, servers_of, train, wait_for
 
 SCRIPT = [sys.executable, ROOT / "algos/ppo_continuous.py"]
@@ -56,7 +56,9 @@ def test_sigusr1_saves_and_after_sigkill_nothing_is_left_and_the_run_resumes(ref
 
 def test_an_exception_in_the_trainer_leaves_no_server(monkeypatch):
     servers = []
-    monkeypatch.setattr("algos.ppo_continuous.update", lambda *_: servers.extend(servers_of(os.getpid())) or 1 / 0)
+    monkeypatch.setattr(
+        "ppomux.algos.ppo_continuous.update", lambda *_: servers.extend(servers_of(os.getpid())) or 1 / 0
+    )
     with pytest.raises(ZeroDivisionError):
         train(f"--env-id T1Stand-v0 {SMALL}")
     assert servers and not any(map(alive, servers))

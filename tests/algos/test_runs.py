@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from algos import ppo_continuous as ppo
-from algos.support import checkpoint
-from algos.support.curves import read_curves
-from algos.support.run import Run
-from algos.support.stopping import Stop
-from envs import PpomuxError
-from net import pool
+from ppomux.algos import ppo_continuous as ppo
+from ppomux.algos.support import checkpoint
+from ppomux.algos.support.curves import read_curves
+from ppomux.algos.support.run import Run
+from ppomux.algos.support.stopping import Stop
+from ppomux.envs import PpomuxError
+from ppomux.net import pool
 from tests.helpers import COUNTER, ROOT, SMALL, free_port, train
 
 TOY = f"--env-id {COUNTER} {SMALL}"  # 32 steps an update

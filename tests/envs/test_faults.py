@@ -8,11 +8,11 @@ import signal
 import numpy as np
 import pytest
 
-import envs
-from envs.remote import wire
-from net import pool
-from net.address import LOOPBACK, Address, listen
-from net.framing import frame
+from ppomux import envs
+from ppomux.envs.remote import wire
+from ppomux.net import pool
+from ppomux.net.address import LOOPBACK, Address, listen
+from ppomux.net.framing import frame
 from tests.helpers import COUNTER, alive, free_port, served, tampering_proxy, wait_for
 
 TAMPERINGS = {

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envs.remote import wire
-from envs.remote.driver import RemoteDriver
-from envs.remote.server import Session
-from envs.robocup import codec
-from envs.robocup.fast_server.commands import CommandParser
-from envs.spaces_json import space_from_json, space_to_json
-from net.errors import PpomuxError, ProtocolError
+from ppomux.envs.remote import wire
+from ppomux.envs.remote.driver import RemoteDriver
+from ppomux.envs.remote.server import Session
+from ppomux.envs.robocup import codec
+from ppomux.envs.robocup.servers.fast.commands import CommandParser
+from ppomux.envs.spaces_json import space_from_json, space_to_json
+from ppomux.net.errors import PpomuxError, ProtocolError
 from tests.toys import Nested
 
 PERCEPT = b"(time (now 1.0))" + codec.SENSOR_TEXT.replace("#", "-0.25").encode() + b"(See (B (pol 1 2 3)))"

@@ -6,10 +6,10 @@ import numpy as np
 import psutil
 import pytest
 
-import envs
-from envs.robocup import codec
-from envs.robocup.walk import Walk
-from net.framing import frame
+from ppomux import envs
+from ppomux.envs.robocup import codec
+from ppomux.envs.robocup.tasks.walk import Walk
+from ppomux.net.framing import frame
 from tests.helpers import Client, stock_server
 
 

@@ -7,11 +7,11 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from scipy.spatial.transform import Rotation
 
-import envs
-from envs.robocup.model import robot_on_plane
-from envs.robocup.stand import Stand
-from envs.robocup.t1 import Percept
-from envs.robocup.walk import MIRROR_ORDER, MIRROR_SIGNS, STEP_CYCLES, Walk
+from ppomux import envs
+from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.t1 import Percept
+from ppomux.envs.robocup.tasks.stand import Stand
+from ppomux.envs.robocup.tasks.walk import MIRROR_ORDER, MIRROR_SIGNS, STEP_CYCLES, Walk
 
 ONE = np.array([0])
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,8 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers import vector as wrappers
 
-import envs
-from tests.helpers import COUNTER, ENVIRONMENT, alive
+from ppomux import envs
+from tests.helpers import COUNTER, ENVIRONMENT, ROOT, alive
 
 
 @pytest.mark.parametrize("env_id", ["tests.toys:Nested-v0", "Hopper-v5", "CartPole-v1", "Arena-v0"])
@@ -114,6 +115,9 @@ def test_action_repeat_sums_rewards_and_stops_at_an_ending():
 
 
 def test_imports_run_one_way():
-    code = "import sys, net.pool; assert 'envs' not in sys.modules; import envs; print(*sys.modules)"
+    for folder, above in (("net", "envs|algos|commands"), ("envs", "algos|commands"), ("algos", "commands")):
+        for file in (ROOT / folder).rglob("*.py"):
+            assert not re.search(rf"(from|import) ppomux(\.({above})| import|$)", file.read_text(), re.M), file
+    code = "import sys, ppomux; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True).split()
-    assert not {"torch", "mujoco", "algos", "envs.robocup.fast_server"} & set(modules)
+    assert not {"torch", "mujoco", "ppomux.algos", "envs"} & set(modules)

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from net.address import Address, parse_addresses
-from net.errors import PpomuxError, ProtocolError
-from net.framing import Deframer, frame
+from ppomux.net.address import Address, parse_addresses
+from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.framing import Deframer, frame
 
 
 def feed_in_pieces(data, cuts):

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from net import mux as mux_module
-from net.address import LOOPBACK, Address, listen
-from net.mux import Mux
+from ppomux.net import mux as mux_module
+from ppomux.net.address import LOOPBACK, Address, listen
+from ppomux.net.mux import Mux
 from tests.helpers import Client, free_port
 
 

@@ -7,9 +7,9 @@ import onnxruntime
 import pytest
 import torch
 
-import envs
-from algos.commands.subject import load_agent
-from algos.support import checkpoint
+from ppomux import envs
+from ppomux.algos.support import checkpoint
+from ppomux.commands.subject import load_agent
 from tests.helpers import PRETRAINED, ROOT
 from tests.released import record
 

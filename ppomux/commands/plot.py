@@ -8,10 +8,10 @@ from pathlib import Path
 
 import tyro
 
-from algos.support.curves import Point, read_curves
-from algos.support.failure import optional
-from algos.support.files import write_atomically
-from net.errors import PpomuxError
+from ppomux.algos.support.curves import Point, read_curves
+from ppomux.algos.support.failure import optional
+from ppomux.algos.support.files import write_atomically
+from ppomux.net.errors import PpomuxError
 
 
 @dataclass

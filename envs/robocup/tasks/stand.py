@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from envs.robocup.t1 import JOINTS, WAIST, Percept
-from envs.robocup.task import Task
+from ppomux.envs.robocup.t1 import JOINTS, WAIST, Percept
+from ppomux.envs.robocup.task import Task
 
 # The league's base code counts some joints the other way round.
 SIGNS = np.array([1, -1, 1, -1, -1, 1, -1, -1, 1, 1, 1, 1, -1, -1, 1, 1, -1, -1, -1, -1, -1, -1, -1], float)

@@ -2,10 +2,10 @@
 
 import os
 
-from net.process import inherited_listener
+from ppomux.net.process import inherited_listener
 
 if __name__ == "__main__":
     os.environ["MUJOCO_GL"] = "disable"  # set before the import, this keeps the renderer out of the process
-    from envs.robocup.fast_server.server import serve
+    from ppomux.envs.robocup.servers.fast.server import serve
 
     serve(inherited_listener())

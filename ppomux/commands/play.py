@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from algos.commands import video
-from algos.commands.subject import Subject, SubjectOptions
-from algos.support.evaluation import play
-from envs import PpomuxError, SocketVectorEnv, Walk
-from envs.registry import robot_task
+from ppomux.algos.support.evaluation import play
+from ppomux.commands import video
+from ppomux.commands.subject import Subject, SubjectOptions
+from ppomux.envs import PpomuxError, SocketVectorEnv, Walk
+from ppomux.envs.registry import robot_task
 
 VIDEO_SECONDS = 10.0
 

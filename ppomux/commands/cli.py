@@ -6,17 +6,17 @@ import sys
 
 import tyro
 
-from algos.support.failure import plain_errors
+from ppomux.algos.support.failure import plain_errors
 
 # Modules are imported on demand, so that `serve` runs without torch.
 COMMANDS = {
-    "train": ("algos.ppo_continuous", "train a policy for continuous actions"),
-    "train-hybrid": ("algos.ppo_hybrid", "train a policy for discrete or mixed actions"),
-    "eval": ("algos.commands.evaluate", "measure a policy, or a baseline"),
-    "play": ("algos.commands.play", "watch a policy, or record a video of it"),
-    "export": ("algos.commands.export", "write a policy as ONNX or as NumPy arrays"),
-    "plot": ("algos.commands.plot", "draw learning curves in the terminal or into a PNG"),
-    "serve": ("algos.commands.serve", "run a simulator server by hand"),
+    "train": ("ppomux.algos.ppo_continuous", "train a policy for continuous actions"),
+    "train-hybrid": ("ppomux.algos.ppo_hybrid", "train a policy for discrete or mixed actions"),
+    "eval": ("ppomux.commands.evaluate", "measure a policy, or a baseline"),
+    "play": ("ppomux.commands.play", "watch a policy, or record a video of it"),
+    "export": ("ppomux.commands.export", "write a policy as ONNX or as NumPy arrays"),
+    "plot": ("ppomux.commands.plot", "draw learning curves in the terminal or into a PNG"),
+    "serve": ("ppomux.commands.serve", "run a simulator server by hand"),
 }
 USAGE = "\n".join(
     [

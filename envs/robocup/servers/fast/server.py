@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import mujoco
 
-from envs.robocup.codec import MAX_FRAME
-from envs.robocup.fast_server.commands import CommandParser, check_init
-from envs.robocup.fast_server.world import Physics, World
-from net.errors import ProtocolError
-from net.mux import Connection, Mux
+from ppomux.envs.robocup.codec import MAX_FRAME
+from ppomux.envs.robocup.servers.fast.commands import CommandParser, check_init
+from ppomux.envs.robocup.servers.fast.world import Physics, World
+from ppomux.net.errors import ProtocolError
+from ppomux.net.mux import Connection, Mux
 
 MAX_BURST = 256  # messages that a client may send without waiting for answers
 

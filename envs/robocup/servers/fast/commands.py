@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from envs.robocup.t1 import JOINTS, MOTORS
-from net.errors import ProtocolError
+from ppomux.envs.robocup.t1 import JOINTS, MOTORS
+from ppomux.net.errors import ProtocolError
 
 LARGEST = 1e6  # no command needs a larger number, and MuJoCo gives up on much larger ones
 _MOTOR_INDEX = {name.encode(): index for index, name in enumerate(MOTORS)}

@@ -1,4 +1,4 @@
-"""Runs the official `rcssservermj` for training: `python -m envs.robocup.official_server [--viewer]`.
+"""Runs the official `rcssservermj` for training: `python -m ppomux.envs.robocup.servers.official [--viewer]`.
 
 The simulation, the referee, the protocol and the match loop are the official classes, untouched. What changes is
 when the loop waits, which the stock command has no flags for. Its `__main__` is not imported, because that writes
@@ -20,7 +20,7 @@ from rcsssmj.games.soccer.sim.soccer_sim import SoccerSimulation
 from rcsssmj.games.soccer.soccer_fields import create_soccer_field
 from rcsssmj.games.soccer.soccer_rules import SoccerRuleBooks, create_soccer_rule_book
 
-from net.process import inherited_listener
+from ppomux.net.process import inherited_listener
 
 
 class PatientServer(SoccerSimServer):

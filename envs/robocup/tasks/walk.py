@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from envs.robocup.t1 import CYCLE, LEGS, Percept
-from envs.robocup.task import Task
+from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept
+from ppomux.envs.robocup.task import Task
 
 STEP_CYCLES = 12  # from one foot's lift-off to the other's
 SMOOTHING = 0.12  # per cycle, for the mean velocity: enough to hide most of the sway within a step

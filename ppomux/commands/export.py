@@ -14,11 +14,11 @@ import tyro
 from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 
-from algos.commands.subject import load_agent
-from algos.support import checkpoint
-from algos.support.failure import optional
-from algos.support.files import write_atomically
-from net.errors import PpomuxError
+from ppomux.algos.support import checkpoint
+from ppomux.algos.support.failure import optional
+from ppomux.algos.support.files import write_atomically
+from ppomux.commands.subject import load_agent
+from ppomux.net.errors import PpomuxError
 
 
 @dataclass

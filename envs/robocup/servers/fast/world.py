@@ -5,10 +5,10 @@ import math
 import mujoco
 import numpy as np
 
-from envs.robocup.codec import SENSOR_TEXT
-from envs.robocup.fast_server.commands import Commands
-from envs.robocup.model import robot_on_plane
-from envs.robocup.t1 import JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, WIRE_TO_SI
+from ppomux.envs.robocup.codec import SENSOR_TEXT
+from ppomux.envs.robocup.servers.fast.commands import Commands
+from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.t1 import JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, WIRE_TO_SI
 
 SPAWN = (-3.0, 21.0, -90.0)  # where the official server puts a team's first player
 _KEPT = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in ("TIME", "QPOS", "QVEL", "WARMSTART", "CTRL"))

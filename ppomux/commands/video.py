@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from algos.support.failure import optional
-from algos.support.files import write_atomically
-from envs import PpomuxError, SocketVectorEnv
-from envs.registry import robot_task, source_files
+from ppomux.algos.support.failure import optional
+from ppomux.algos.support.files import write_atomically
+from ppomux.envs import PpomuxError, SocketVectorEnv
+from ppomux.envs.registry import robot_task, source_files
 
 MAX_FPS = {".mp4": 30, ".gif": 20}
 _PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).close()"

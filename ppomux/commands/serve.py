@@ -5,11 +5,11 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from algos.support.options import parse_env_kwargs
-from envs.registry import find_spec, robot_task
-from envs.remote import server as remote
-from net.address import LOOPBACK, Address, listen
-from net.errors import PpomuxError
+from ppomux.algos.support.options import parse_env_kwargs
+from ppomux.envs.registry import find_spec, robot_task
+from ppomux.envs.remote import server as remote
+from ppomux.net.address import LOOPBACK, Address, listen
+from ppomux.net.errors import PpomuxError
 
 
 @dataclass
@@ -41,13 +41,13 @@ def main(options: Options) -> None:
         make_session().env.close()  # fail now rather than at the first client
     print(f"Serving {options.env_id} on {Address(*listener.getsockname()[:2])}", flush=True)
     if options.server == "official":
-        from envs.robocup import official_server  # these two import MuJoCo, which other envs do not need
+        from ppomux.envs.robocup.servers import official  # these two import MuJoCo, which other envs do not need
 
-        official_server.serve(listener)
+        official.serve(listener)
         return
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if robots:
-        from envs.robocup.fast_server import server as fast_server
+        from ppomux.envs.robocup.servers.fast import server as fast_server
 
         fast_server.serve(listener)
     else:

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from algos.commands import walk_table
-from algos.commands.subject import Subject, SubjectOptions
-from algos.support.evaluation import Episode, evaluate, summarize
-from algos.support.files import write_atomically
-from algos.support.folder import RUNS
-from envs import PpomuxError, Walk
-from envs.registry import robot_task
-from net.address import parse_addresses
+from ppomux.algos.support.evaluation import Episode, evaluate, summarize
+from ppomux.algos.support.files import write_atomically
+from ppomux.algos.support.folder import RUNS
+from ppomux.commands import walk_table
+from ppomux.commands.subject import Subject, SubjectOptions
+from ppomux.envs import PpomuxError, Walk
+from ppomux.envs.registry import robot_task
+from ppomux.net.address import parse_addresses
 
 
 @dataclass

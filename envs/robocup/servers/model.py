@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import mujoco
 
-from envs.robocup.t1 import CYCLE, SUBSTEPS
+from ppomux.envs.robocup.t1 import CYCLE, SUBSTEPS
 
 
 def robot_on_plane() -> mujoco.MjSpec:

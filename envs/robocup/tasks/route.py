@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from envs.robocup.t1 import Percept
-from envs.robocup.walk import Walk
+from ppomux.envs.robocup.t1 import Percept
+from ppomux.envs.robocup.tasks.walk import Walk
 
 WAYPOINTS = 3
 REACH = 0.5  # metres from a waypoint at which it counts

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 import tyro
 
-from algos.support import checkpoint
-from algos.support.evaluation import Policy, noiseless
-from algos.support.launch import from_values
-from algos.support.options import parse_env_kwargs
-from algos.support.spaces import ActionLayout
-from envs import PpomuxError, SocketVectorEnv, make
-from envs.registry import env_name, tuned_defaults
+from ppomux.algos.support import checkpoint
+from ppomux.algos.support.evaluation import Policy, noiseless
+from ppomux.algos.support.launch import from_values
+from ppomux.algos.support.options import parse_env_kwargs
+from ppomux.algos.support.spaces import ActionLayout
+from ppomux.envs import PpomuxError, SocketVectorEnv, make
+from ppomux.envs.registry import env_name, tuned_defaults
 
 ALGORITHMS = ("ppo_continuous", "ppo_hybrid")
 
@@ -23,7 +23,7 @@ def load_agent(saved: checkpoint.Checkpoint) -> Any:
     """The checkpoint's `Agent`, on the CPU."""
     if saved["algorithm"] not in ALGORITHMS:
         raise PpomuxError(f"the checkpoint is from an unknown algorithm, {saved['algorithm']!r}")
-    module = importlib.import_module(f"algos.{saved['algorithm']}")
+    module = importlib.import_module(f"ppomux.algos.{saved['algorithm']}")
     agent = module.Agent(*checkpoint.spaces(saved), saved["description"], from_values(module.Args, saved["args"]))
     checkpoint.restore_weights(agent, saved)
     return agent.eval()

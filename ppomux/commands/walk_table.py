@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from algos.support.evaluation import Episode, Policy, play
-from envs import SocketVectorEnv
-from envs.robocup.walk import SETTLE_STEPS
+from ppomux.algos.support.evaluation import Episode, Policy, play
+from ppomux.envs import SocketVectorEnv
+from ppomux.envs.robocup.tasks.walk import SETTLE_STEPS
 
 TRIAL_STEPS = SETTLE_STEPS + 500
 Metrics = dict[str, float]

@@ -1,0 +1,45 @@
+"""The envs that come with ppomux. Importing this registers their ids."""
+
+import gymnasium as gym
+
+from ppomux.envs.registry import register_task, set_defaults
+from ppomux.envs.robocup.tasks.route import Route
+from ppomux.envs.robocup.tasks.stand import Stand
+from ppomux.envs.robocup.tasks.walk import Walk
+
+register_task("T1Stand-v0", Stand)
+register_task("T1Walk-v0", Walk)
+register_task("T1Route-v0", Route)
+
+gym.register("Arena-v0", "ppomux.envs.arena:Arena")
+set_defaults(
+    "Arena-v0",
+    total_timesteps=200_000,
+    eval_interval=100_000,
+    eval_episodes=40,
+    num_envs=32,
+    num_steps=64,
+    ent_coef=0.003,
+    norm_obs=True,
+    learning_rate=2e-3,
+    gamma=0.97,
+    gae_lambda=0.9,
+    hidden=(128, 128),
+)
+
+gym.register("OpenSimRun-v0", "ppomux.envs.opensim_run:OpenSimRun", max_episode_steps=1000)
+set_defaults(
+    "OpenSimRun-v0",
+    num_envs=8,
+    envs_per_server=1,
+    action_repeat=5,
+    num_steps=32,
+    num_minibatches=4,
+    update_epochs=10,
+    learning_rate=1e-3,
+    gamma=0.98,
+    init_log_std=-0.7,
+    total_timesteps=200_000,
+    eval_interval=10_000,
+    eval_episodes=4,
+)

@@ -1,0 +1,1 @@
+"""The robot tasks that come with ppomux, one file each."""
