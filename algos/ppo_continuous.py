@@ -10,9 +10,13 @@ docs/ppo.md puts the equations beside the functions.
 """
 
 import math
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the slow imports below needs no traceback
 
 import gymnasium as gym
 import numpy as np
@@ -20,11 +24,14 @@ import torch
 from torch import Tensor, nn
 
 from ppomux.algos.support import ranks
+from ppomux.algos.support.actions import ActionLayout, Bounds
 from ppomux.algos.support.episodes import Episodes
+from ppomux.algos.support.flags import Count, Finite, Fraction, Minibatches, NonNegative, Positive
 from ppomux.algos.support.launch import launch
 from ppomux.algos.support.options import RunArgs
-from ppomux.algos.support.run import Run
-from ppomux.algos.support.spaces import ActionLayout, flat_size, flatten
+from ppomux.algos.support.run import Result, Run
+from ppomux.algos.support.spaces import critic_inputs, first_guess, flatten
+from ppomux.algos.support.wiring import Wiring
 from ppomux.envs import SocketVectorEnv
 
 Batch = dict[str, Tensor]  # one row per transition
@@ -39,39 +46,43 @@ class Args(RunArgs):
 
     env_id: str = "T1Walk-v0"
     """a robot task or any Gymnasium env, as Name-v0 or module:Name-v0"""
-    total_timesteps: int = 1_000_000
+    total_timesteps: Count = 1_000_000
     """env steps to train for, over all envs"""
-    num_envs: int = 16
+    num_envs: Count = 16
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: int = 128
+    num_steps: Count = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: float = 4e-4
-    """Adam's step size at the start"""
+    learning_rate: NonNegative = 4e-4
+    """Adam's step size at the start, and the most that it gets"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
-    final_learning_rate: float = 0.0
+    final_learning_rate: NonNegative = 0.0
     """where the annealing ends"""
-    gamma: float = 0.995
+    desired_kl: Positive | None = 0.05
+    """hold the learning rate back while an update changes the policy by more than this KL divergence"""
+    gamma: Fraction = 0.995
     """the discount factor γ"""
-    gae_lambda: float = 0.95
+    gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: int = 16
+    num_minibatches: Minibatches = 16
     """gradient steps per pass over a rollout"""
-    update_epochs: int = 10
+    update_epochs: Count = 10
     """passes over a rollout"""
-    clip_coef: float = 0.2
+    clip_coef: Positive = 0.2
     """ε: how far an action's probability ratio may leave 1 and still pay off"""
-    clip_vloss: bool = False
-    """likewise stop rewarding the critic for moving more than ε"""
-    ent_coef: float = 0.0
+    clip_vloss: bool = True
+    """likewise stop rewarding the critic for moving far from its old values"""
+    vf_clip_coef: Positive | None = None
+    """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
+    ent_coef: Finite = 0.0
     """the weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this length"""
-    target_kl: float | None = None
+    target_kl: Positive | None = None
     """end an update after a pass whose mean KL divergence is above this"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
@@ -79,9 +90,9 @@ class Args(RunArgs):
     """standardise observations by their running mean and variance"""
     norm_reward: bool = True
     """scale rewards so that discounted returns have unit variance"""
-    hidden: tuple[int, ...] = (128, 128)
+    hidden: tuple[Count, ...] = (128, 128)
     """the layer widths of the actor, and of the critic"""
-    init_log_std: float = -0.5
+    init_log_std: Finite = -0.5
     """the log of the action noise at the start"""
 
 
@@ -95,22 +106,23 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class Normalizer(nn.Module):
     """A running mean and variance. They are buffers, so they are saved and exported with the weights."""
 
-    LIMIT = 10.0
     mean: Tensor
     var: Tensor
     count: Tensor
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, mean: Any = 0.0, std: Any = 1.0, clip: bool = True) -> None:
+        """`mean` and `std` give the shape, and stand until the first update."""
         super().__init__()
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("var", torch.ones(shape))
+        self.limit = 10.0 if clip else math.inf
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
+        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float32) ** 2)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def std(self) -> Tensor:
         return (self.var + 1e-8).sqrt()
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std()).clamp(-self.LIMIT, self.LIMIT)
+        return ((x - self.mean) / self.std()).clamp(-self.limit, self.limit)
 
     def update(self, x: Tensor) -> None:
         count, mean, var = moments(x)
@@ -141,23 +153,23 @@ def gaussian_entropy(log_std: Tensor) -> Tensor:
 
 
 class Agent(nn.Module):
-    """The actor gives the mean of a Gaussian over actions; the critic estimates the return to come."""
+    """The actor gives the mean of a Gaussian over actions; the critic estimates the return to come.
 
-    low: Tensor
-    high: Tensor
+    The critic is needed only in training, so an env may tell it things that the actor will not know in use.
+    """
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
         super().__init__()
-        self.observation_space = observation_space
+        self.observation_space, self.wiring = observation_space, Wiring.of(description)
         self.actions = ActionLayout(action_space, allow_discrete=False)
-        obs_size, action_size = flat_size(observation_space), self.actions.size
-        self.obs_normalizer = Normalizer(obs_size)
+        self.bounds = Bounds(self.actions, self.wiring)  # from the actor's −1 to 1 onto the env's own range
+        self.obs_normalizer = Normalizer(*first_guess(observation_space), clip=self.wiring.clip_observations)
+        self.critic_normalizer = Normalizer(np.zeros(self.wiring.critic_inputs))
         self.return_normalizer = Normalizer()
-        self.actor = mlp(obs_size, args.hidden, action_size, last_gain=0.01)
-        self.critic = mlp(obs_size, args.hidden, 1, last_gain=1.0)
-        self.log_std = nn.Parameter(torch.full((action_size,), float(args.init_log_std)))
-        self.register_buffer("low", torch.tensor(self.actions.low), persistent=False)
-        self.register_buffer("high", torch.tensor(self.actions.high), persistent=False)
+        obs_size = len(self.obs_normalizer.mean)
+        self.actor = mlp(obs_size, args.hidden, self.actions.size, last_gain=0.01)
+        self.critic = mlp(obs_size + self.wiring.critic_inputs, args.hidden, 1, last_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((self.actions.size,), float(args.init_log_std)))
 
     def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         """The arguments of `forward`, from what an env returned."""
@@ -165,7 +177,7 @@ class Agent(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The policy without its noise, from raw observations to legal actions: what is evaluated and exported."""
-        return self.actor(self.obs_normalizer(obs)).clamp(self.low, self.high)
+        return self.bounds(self.actor(self.obs_normalizer(obs)))
 
     def sample(self, obs: Tensor) -> Tensor:
         mean = self.actor(self.obs_normalizer(obs))
@@ -179,16 +191,18 @@ class Rollout:
     Such rows are not `valid`, and nothing learns from them.
     """
 
-    def __init__(self, steps: int, first_obs: np.ndarray, action_size: int) -> None:
-        shape = (steps, len(first_obs))
-        self.obs = np.repeat(first_obs[None], steps + 1, axis=0)  # one more, to look ahead from the last row
-        self.actions = np.zeros((*shape, action_size), np.float32)
+    def __init__(self, steps: int, agent: Agent, obs: Any, info: dict[str, Any]) -> None:
+        obs = flatten(agent.observation_space, obs)
+        shape = (steps, len(obs))
+        self.obs = np.repeat(obs[None], steps + 1, axis=0)  # one more, to look ahead from the last row
+        self.critic_inputs = np.repeat(critic_inputs(info, len(obs), agent.wiring)[None], steps + 1, axis=0)
+        self.actions = np.zeros((*shape, agent.actions.size), np.float32)
         self.rewards = np.zeros(shape, np.float32)
         self.terminated = np.zeros(shape, bool)
         self.valid = np.zeros(shape, bool)
         # These two carry over from one rollout to the next.
-        self.ended = np.zeros(len(first_obs), bool)
-        self.running_return = np.zeros(len(first_obs), np.float32)
+        self.ended = np.zeros(len(obs), bool)
+        self.running_return = np.zeros(len(obs), np.float32)
 
 
 @torch.inference_mode()
@@ -196,16 +210,16 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
     """Fill the rollout, acting for whichever envs are ready. Each gives exactly T rows, so fast ones count no more."""
     steps, num_envs = rollout.valid.shape
     device = agent.log_std.device
-    rollout.obs[0] = rollout.obs[steps]
+    rollout.obs[0], rollout.critic_inputs[0] = rollout.obs[steps], rollout.critic_inputs[steps]
     cursor = np.zeros(num_envs, np.int64)  # each env's next row
     ids = np.arange(num_envs)
     while cursor.min() < steps:
         ids = ids[cursor[ids] < steps]
         if len(ids):
             row = cursor[ids]
-            actions = agent.sample(torch.from_numpy(rollout.obs[row, ids]).to(device)).cpu().numpy()
-            rollout.actions[row, ids] = actions  # as sampled: only the env gets them clipped to its bounds
-            envs.send(agent.actions.for_env(actions), ids)
+            actions = agent.sample(torch.from_numpy(rollout.obs[row, ids]).to(device))
+            rollout.actions[row, ids] = actions.cpu().numpy()  # as sampled: only the env gets them scaled and clipped
+            envs.send(agent.actions.for_env(agent.bounds(actions).cpu().numpy()), ids)
 
         # A moment's patience gathers more envs, and one large forward pass is cheaper than many small ones.
         obs, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if lockstep else GATHER)
@@ -213,6 +227,7 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
         row = cursor[ids]
         valid = ~(rollout.ended[ids] | info.get("fault", False))
         rollout.obs[row + 1, ids] = flatten(agent.observation_space, obs)
+        rollout.critic_inputs[row + 1, ids] = critic_inputs(info, len(ids), agent.wiring)
         rollout.rewards[row, ids] = rewards
         rollout.terminated[row, ids] = terminated
         rollout.valid[row, ids] = valid
@@ -228,7 +243,7 @@ def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Ten
         returns[t] = rollout.running_return = (gamma * rollout.running_return + rewards) * valid
     device = normalizer.mean.device
     normalizer.update(torch.from_numpy(returns[rollout.valid]).to(device))
-    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.LIMIT, normalizer.LIMIT)
+    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.limit, normalizer.limit)
 
 
 def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -253,20 +268,21 @@ def standardize(advantages: Tensor) -> Tensor:
 @torch.no_grad()
 def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Turn a rollout into training rows. The agent is still the one that acted, so it can say what it thought then."""
-    raw_obs, actions, rewards, terminated, valid = (
-        torch.from_numpy(array).to(agent.log_std.device)
-        for array in (rollout.obs, rollout.actions, rollout.rewards, rollout.terminated, rollout.valid)
-    )
+    arrays = rollout.obs, rollout.critic_inputs, rollout.actions, rollout.rewards, rollout.terminated, rollout.valid
+    raw_obs, extra, actions, rewards, terminated, valid = (torch.from_numpy(a).to(agent.log_std.device) for a in arrays)
     if args.norm_reward:
         rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
     obs = agent.obs_normalizer(raw_obs)
-    values = agent.critic(obs).squeeze(-1)
+    critic_obs = torch.cat([obs, agent.critic_normalizer(extra)], dim=-1)
+    values = agent.critic(critic_obs).squeeze(-1)
     advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)[valid]
     obs, values, actions = obs[:-1][valid], values[:-1][valid], actions[valid]
     if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
         agent.obs_normalizer.update(raw_obs[:-1][valid])
+    agent.critic_normalizer.update(extra[:-1][valid])
     return {
         "obs": obs,
+        "critic_obs": critic_obs[:-1][valid],
         "actions": actions,
         "log_probs": gaussian_log_prob(actions, agent.actor(obs), agent.log_std),
         "values": values,
@@ -289,9 +305,11 @@ def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_coef: float) -
 
 
 def critic_loss(values: Tensor, batch: Batch, args: Args) -> Tensor:
+    """The squared error. With clipping, a value that has moved far enough towards its return gains nothing more."""
     errors = (values - batch["returns"]).square()
     if args.clip_vloss:
-        clipped = batch["values"] + (values - batch["values"]).clamp(-args.clip_coef, args.clip_coef)
+        reach = args.vf_clip_coef or args.clip_coef
+        clipped = batch["values"] + (values - batch["values"]).clamp(-reach, reach)
         errors = torch.max(errors, (clipped - batch["returns"]).square())
     return 0.5 * errors.mean()
 
@@ -300,7 +318,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     """The loss to minimise, and its parts for the log."""
     log_ratio = gaussian_log_prob(batch["actions"], agent.actor(batch["obs"]), agent.log_std) - batch["log_probs"]
     policy_loss, approx_kl, clipfrac = clipped_surrogate(log_ratio, batch["advantages"], args.clip_coef)
-    value_loss = critic_loss(agent.critic(batch["obs"]).squeeze(-1), batch, args)
+    value_loss = critic_loss(agent.critic(batch["critic_obs"]).squeeze(-1), batch, args)
     entropy = gaussian_entropy(agent.log_std)
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
         "policy_loss": policy_loss,
@@ -338,20 +356,28 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
-    """The rate follows from the step count alone, so a resumed run goes on where it stopped."""
-    progress = step / args.total_timesteps if args.anneal_lr else 0.0
-    rate = optimizer.param_groups[0]["lr"] = (1 - progress) * args.learning_rate + progress * args.final_learning_rate
-    return rate
+    """The annealed rate times the throttle. The optimiser keeps that, so a resumed run goes on where it stopped."""
+    group, progress = optimizer.param_groups[0], step / args.total_timesteps if args.anneal_lr else 0.0
+    annealed = (1 - progress) * args.learning_rate + progress * args.final_learning_rate
+    group["lr"] = annealed * (group.get("throttle", 1.0) if args.desired_kl else 1.0)
+    return group["lr"]
 
 
-def main(args: Args) -> None:
+def steer(optimizer: torch.optim.Optimizer, kl: float, args: Args) -> None:
+    """Set the throttle for the next update. KL grows as the square of a step's length. Brake fast, recover slowly."""
+    if args.desired_kl and kl:
+        group, change = optimizer.param_groups[0], math.sqrt(args.desired_kl / abs(kl))
+        group["throttle"] = min(1.0, group.get("throttle", 1.0) * min(max(change, 0.25), 1.2))
+
+
+def main(args: Args) -> Result:
     # `Run` holds all that is not learning: servers, seeds, the run folder, logs, evaluation and signals.
     with Run(args) as run:
         envs = run.envs
         agent = Agent(envs.single_observation_space, envs.single_action_space, envs.description, args).to(run.device)
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-        obs, _ = run.begin(agent, optimizer)  # loads --resume or --init-from, and resets the envs
-        rollout = Rollout(args.num_steps, flatten(agent.observation_space, obs), agent.actions.size)
+        obs, info = run.begin(agent, optimizer)  # loads --resume or --init-from
+        rollout = Rollout(args.num_steps, agent, obs, info)
 
         while run.unfinished():
             with run.collecting():
@@ -359,7 +385,9 @@ def main(args: Args) -> None:
             with run.updating():
                 rate = set_learning_rate(optimizer, run.step, args)
                 stats = update(agent, optimizer, prepare(agent, rollout, args), args)
+                steer(optimizer, stats.get("approx_kl", 0.0), args)
             run.report({"charts/learning_rate": rate} | {f"losses/{name}": value for name, value in stats.items()})
+    return run.result
 
 
 if __name__ == "__main__":

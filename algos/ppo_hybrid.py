@@ -10,9 +10,13 @@ be. This file adds:
 
 import dataclasses
 import math
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the slow imports below needs no traceback
 
 import gymnasium as gym
 import numpy as np
@@ -20,11 +24,15 @@ import torch
 from torch import Tensor, nn
 
 from ppomux.algos.support import ranks
+from ppomux.algos.support.actions import ActionLayout, Bounds
 from ppomux.algos.support.episodes import Episodes
+from ppomux.algos.support.flags import Count, Finite, Fraction, Minibatches, NonNegative, Positive
 from ppomux.algos.support.launch import launch
 from ppomux.algos.support.options import RunArgs
-from ppomux.algos.support.run import Run
-from ppomux.algos.support.spaces import ActionLayout, HybridInputs
+from ppomux.algos.support.pictures import Pictures
+from ppomux.algos.support.run import Result, Run
+from ppomux.algos.support.spaces import HybridInputs, critic_inputs, numbers
+from ppomux.algos.support.wiring import Wiring
 from ppomux.envs import PpomuxError, SocketVectorEnv
 
 Batch = dict[str, Tensor]  # one row per transition
@@ -39,53 +47,57 @@ class Args(RunArgs):
 
     env_id: str = "Arena-v0"
     """any Gymnasium env, as Name-v0 or module:Name-v0"""
-    total_timesteps: int = 500_000
+    total_timesteps: Count = 500_000
     """env steps to train for, over all envs"""
-    num_envs: int = 16
+    num_envs: Count = 16
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: int = 128
+    num_steps: Count = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: float = 1e-3
-    """Adam's step size at the start"""
+    learning_rate: NonNegative = 1e-3
+    """Adam's step size at the start, and the most that it gets"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
-    final_learning_rate: float = 0.0
+    final_learning_rate: NonNegative = 0.0
     """where the annealing ends"""
-    gamma: float = 0.99
+    desired_kl: Positive | None = 0.05
+    """hold the learning rate back while an update changes the policy by more than this KL divergence"""
+    gamma: Fraction = 0.99
     """the discount factor γ"""
-    gae_lambda: float = 0.95
+    gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: int = 4
+    num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
-    update_epochs: int = 4
+    update_epochs: Count = 4
     """passes over a rollout"""
-    clip_coef: float = 0.2
+    clip_coef: Positive = 0.2
     """ε: how far an action's probability ratio may leave 1 and still pay off"""
-    clip_vloss: bool = False
-    """likewise stop rewarding the critic for moving more than ε"""
-    policy_coef: tuple[float, ...] = (1.0,)
+    clip_vloss: bool = True
+    """likewise stop rewarding the critic for moving far from its old values"""
+    vf_clip_coef: Positive | None = None
+    """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
+    policy_coef: tuple[NonNegative, ...] = (1.0,)
     """the weight of the policy losses: one value, or one per objective"""
-    ent_coef: tuple[float, ...] = (0.01,)
+    ent_coef: tuple[Finite, ...] = (0.01,)
     """the weight of the entropy bonus: one value, or one per objective"""
-    vf_coef: tuple[float, ...] = (0.5,)
+    vf_coef: tuple[NonNegative, ...] = (0.5,)
     """the weight of the value loss: one value, or one per objective"""
     spread_result: bool = False
     """share a won round's info["result_reward"] among its steps, in proportion to their info["time_left"]"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this length"""
-    target_kl: float | None = None
+    target_kl: Positive | None = None
     """end an update after a pass whose mean KL divergence is above this"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
     norm_obs: bool = False
-    """standardise vector observations by their running mean and variance: for values far from ±1"""
+    """standardise vector observations by their running mean and variance: for unbounded values far from ±1"""
     norm_reward: bool = True
     """scale rewards so that discounted returns have unit variance"""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: tuple[Count, ...] = (64, 64)
     """the layer widths of the actor, and of the critic"""
-    init_log_std: float = -0.5
+    init_log_std: Finite = -0.5
     """the log of the continuous actions' noise at the start"""
 
 
@@ -99,22 +111,23 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class Normalizer(nn.Module):
     """A running mean and variance. They are buffers, so they are saved and exported with the weights."""
 
-    LIMIT = 10.0
     mean: Tensor
     var: Tensor
     count: Tensor
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, mean: Any = 0.0, std: Any = 1.0, clip: bool = True) -> None:
+        """`mean` and `std` give the shape, and stand until the first update."""
         super().__init__()
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("var", torch.ones(shape))
+        self.limit = 10.0 if clip else math.inf
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
+        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float32) ** 2)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def std(self) -> Tensor:
         return (self.var + 1e-8).sqrt()
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std()).clamp(-self.LIMIT, self.LIMIT)
+        return ((x - self.mean) / self.std()).clamp(-self.limit, self.limit)
 
     def update(self, x: Tensor) -> None:
         count, mean, var = moments(x)
@@ -148,17 +161,21 @@ class ImageEncoder(nn.Module):
     """Two strided convolutions and a linear layer. Images stay bytes until they get here."""
 
     FEATURES = 128
+    low: Tensor
+    range: Tensor
 
-    def __init__(self, channels: int, height: int, width: int) -> None:
+    def __init__(self, pictures: Pictures) -> None:
         super().__init__()
-        patch = min(4, height, width)
+        self.padding = pictures.padding  # up to whole patches, or the last rows and columns would be left out
+        self.register_buffer("low", torch.from_numpy(pictures.low), persistent=False)
+        self.register_buffer("range", torch.from_numpy(pictures.range), persistent=False)
         convolutions = nn.Sequential(
-            nn.Conv2d(channels, 16, patch, stride=patch),
+            nn.Conv2d(pictures.shape[0], 16, pictures.patch, stride=pictures.patch),
             nn.ReLU(),
             nn.Conv2d(16, 32, 3, stride=2, padding=1),
             nn.ReLU(),
         )
-        size = convolutions(torch.zeros(1, channels, height, width)).numel()
+        size = convolutions(nn.functional.pad(torch.zeros(1, *pictures.shape), self.padding)).numel()
         self.layers = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(size, self.FEATURES), nn.ELU())
         for layer in self.layers:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
@@ -166,7 +183,8 @@ class ImageEncoder(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.layers(image.float() / 255)
+        scaled = image.to(torch.float32, copy=True).sub_(self.low).div_(self.range)  # in place, as it is large
+        return self.layers(nn.functional.pad(scaled, self.padding) if any(self.padding) else scaled)
 
 
 class Expert(nn.Module):
@@ -176,14 +194,15 @@ class Expert(nn.Module):
     exists: Tensor
     starts: Tensor
 
-    def __init__(self, inputs: HybridInputs, actions: ActionLayout, args: Args) -> None:
+    def __init__(self, inputs: HybridInputs, actions: ActionLayout, wiring: Wiring, args: Args) -> None:
         super().__init__()
         self.num_options, self.num_choices = sum(actions.options), len(actions.options)
-        self.obs_normalizer = Normalizer(inputs.vector_size)
-        self.encoder = ImageEncoder(*inputs.image_shape) if inputs.image_shape[0] else None
+        self.obs_normalizer = Normalizer(*inputs.vector_guess, clip=wiring.clip_observations)
+        self.critic_normalizer = Normalizer(np.zeros(wiring.critic_inputs))
+        self.encoder = ImageEncoder(inputs.pictures) if inputs.image_shape[0] else None
         features = inputs.vector_size + (ImageEncoder.FEATURES if self.encoder else 0)
         self.actor = mlp(features, args.hidden, self.num_options + len(actions.low), last_gain=0.01)
-        self.critic = mlp(features, args.hidden, 1, last_gain=1.0)
+        self.critic = mlp(features + wiring.critic_inputs, args.hidden, 1, last_gain=1.0)
         self.log_std = nn.Parameter(torch.full((len(actions.low),), float(args.init_log_std)))
         # Choices differ in their number of options. Padding them to a [choice, option] table handles all at once.
         counts = torch.tensor(actions.options, dtype=torch.int64)[:, None]
@@ -195,6 +214,10 @@ class Expert(nn.Module):
     def features(self, obs: Tensor, image: Tensor) -> Tensor:
         """`obs` is already normalised."""
         return torch.cat([obs, self.encoder(image)], dim=1) if self.encoder else obs
+
+    def value(self, features: Tensor, critic_inputs: Tensor) -> Tensor:
+        """`critic_inputs` are already normalised."""
+        return self.critic(torch.cat([features, critic_inputs], dim=1)).squeeze(-1)
 
     def policy(self, features: Tensor, action_mask: Tensor) -> tuple[Tensor, Tensor]:
         """The options' log-probabilities, [row, choice, option], and the means of the continuous values."""
@@ -221,27 +244,24 @@ class Expert(nn.Module):
 class Agent(nn.Module):
     """An expert for each objective. The one whose objective is active acts."""
 
-    low: Tensor
-    high: Tensor
-
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
         super().__init__()
         self.objectives: list[str] = description.get("objectives") or ["only"]
-        self.actions = ActionLayout(action_space)
-        self.reader = HybridInputs(observation_space, self.actions, len(self.objectives))
-        self.experts = [Expert(self.reader, self.actions, args) for _ in self.objectives]
+        self.actions, self.wiring = ActionLayout(action_space), Wiring.of(description)
+        self.bounds = Bounds(self.actions, self.wiring)  # from the actor's −1 to 1 onto the env's own range
+        self.reader = HybridInputs(observation_space, self.actions, len(self.objectives), self.wiring)
+        self.experts = [Expert(self.reader, self.actions, self.wiring, args) for _ in self.objectives]
         for number, expert in enumerate(self.experts):
             self.add_module(f"expert{number}", expert)
         self.return_normalizer = Normalizer()
-        unbounded = [math.inf] * len(self.actions.options)
-        self.register_buffer(
-            "low", torch.tensor([*(-x for x in unbounded), *self.actions.low.tolist()]), persistent=False
-        )
-        self.register_buffer("high", torch.tensor([*unbounded, *self.actions.high.tolist()]), persistent=False)
 
     def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         """The arguments of `forward`, from what an env returned."""
         return self.reader.read(observations, info)
+
+    def training_inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
+        inputs = self.inputs(observations, info)
+        return inputs | {"critic_inputs": critic_inputs(info, len(inputs["obs"]), self.wiring)}
 
     def forward(self, obs: Tensor, image: Tensor, action_mask: Tensor, objective: Tensor) -> Tensor:
         """The policy without its noise. It asks every expert, since an exported graph cannot branch on its data."""
@@ -250,7 +270,7 @@ class Agent(nn.Module):
             actions = torch.where(
                 objective[:, None] == number, expert.act(obs, image, action_mask, noisy=False), actions
             )
-        return actions.clamp(self.low, self.high)
+        return self.bounds(actions)
 
     def sample(self, inputs: Batch) -> Tensor:
         return self.by_objective(
@@ -259,7 +279,8 @@ class Agent(nn.Module):
 
     def values(self, inputs: Batch) -> Tensor:
         def value(expert: Expert, x: Batch) -> Tensor:
-            return expert.critic(expert.features(expert.obs_normalizer(x["obs"]), x["image"])).squeeze(-1)
+            features = expert.features(expert.obs_normalizer(x["obs"]), x["image"])
+            return expert.value(features, expert.critic_normalizer(x["critic_inputs"]))
 
         return self.by_objective(inputs, value)
 
@@ -274,6 +295,21 @@ class Agent(nn.Module):
 
 def select(batch: Batch, rows: Tensor) -> Batch:
     return {name: column.index_select(0, rows) for name, column in batch.items()}
+
+
+def chunks(rows: Tensor) -> tuple[Tensor, ...]:
+    """A few rows at a time. A whole rollout of pictures, as floats, would take many times the buffer's memory."""
+    return rows.split(128)
+
+
+class Chosen:
+    """Some rows of a column, in place of a copy of them."""
+
+    def __init__(self, column: Tensor, rows: Tensor) -> None:
+        self.column, self.rows = column, rows
+
+    def index_select(self, dim: int, rows: Tensor) -> Tensor:
+        return self.column.index_select(dim, self.rows[rows])
 
 
 class Rollout:
@@ -295,10 +331,10 @@ class Rollout:
 
 
 @torch.inference_mode()
-def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Episodes, lockstep: bool) -> None:
+def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Episodes, args: Args) -> None:
     """Fill the rollout, acting for whichever envs are ready. Each gives exactly T rows, so fast ones count no more."""
     steps, num_envs = rollout.valid.shape
-    device = agent.low.device
+    device = agent.bounds.low.device
     for buffer in rollout.inputs.values():
         buffer[0] = buffer[steps]
     cursor = np.zeros(num_envs, np.int64)  # each env's next row
@@ -308,17 +344,19 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
         if len(ids):
             row = cursor[ids]
             inputs = {name: torch.from_numpy(buffer[row, ids]).to(device) for name, buffer in rollout.inputs.items()}
-            rollout.actions[row, ids] = actions = agent.sample(inputs).cpu().numpy()
-            envs.send(agent.actions.for_env(actions), ids)
+            actions = agent.sample(inputs)
+            rollout.actions[row, ids] = actions.cpu().numpy()  # as sampled: only the env gets them scaled and clipped
+            envs.send(agent.actions.for_env(agent.bounds(actions).cpu().numpy()), ids)
 
-        obs, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if lockstep else GATHER)
+        obs, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if args.lockstep else GATHER)
         ids = info["env_id"]
         row = cursor[ids]
-        for name, rows in agent.inputs(obs, info).items():
+        for name, rows in agent.training_inputs(obs, info).items():
             rollout.inputs[name][row + 1, ids] = rows
         rollout.rewards[row, ids] = rewards
-        rollout.result_reward[row, ids] = info.get("result_reward", 0) * info.get("is_success", False)
-        rollout.time_left[row, ids] = info.get("time_left", 0)
+        if args.spread_result:
+            rollout.result_reward[row, ids] = numbers(info, "result_reward") * numbers(info, "is_success")
+            rollout.time_left[row, ids] = numbers(info, "time_left")
         rollout.terminated[row, ids] = terminated
         rollout.valid[row, ids] = valid = ~(rollout.ended[ids] | info.get("fault", False))
         rollout.ended[ids] = ended = terminated | truncated
@@ -346,7 +384,7 @@ def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Ten
         returns[t] = rollout.running_return = (gamma * rollout.running_return + rewards) * valid
     device = normalizer.mean.device
     normalizer.update(torch.from_numpy(returns[rollout.valid]).to(device))
-    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.LIMIT, normalizer.LIMIT)
+    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.limit, normalizer.limit)
 
 
 def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -373,7 +411,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
     """Turn a rollout into training rows for each expert. An objective that never came up gets none."""
     if args.spread_result:
         spread_results(rollout)
-    device = agent.low.device
+    device = agent.bounds.low.device
     actions, rewards, terminated, valid = (
         torch.from_numpy(array).to(device)
         for array in (rollout.actions, rollout.rewards, rollout.terminated, rollout.valid)
@@ -382,8 +420,10 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
         rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
     inputs = {name: torch.from_numpy(buffer).to(device).flatten(0, 1) for name, buffer in rollout.inputs.items()}
     # Where the objective changes within an episode, one critic's value follows on from the other's.
-    values = agent.values(inputs).view(-1, valid.shape[1])
+    every_row = torch.arange(len(inputs["obs"]), device=device)
+    values = torch.cat([agent.values(select(inputs, rows)) for rows in chunks(every_row)]).view(-1, valid.shape[1])
     advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)
+    images = inputs.pop("image")
     columns = inputs | {
         "actions": actions.flatten(0, 1),
         "values": values.flatten(),
@@ -392,12 +432,16 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
 
     batches = []
     for number, expert in enumerate(agent.experts):
-        batch = select(columns, (valid.flatten() & (inputs["objective"][: valid.numel()] == number)).nonzero()[:, 0])
+        its_rows = (valid.flatten() & (inputs["objective"][: valid.numel()] == number)).nonzero()[:, 0]
+        batch: dict[str, Any] = select(columns, its_rows) | {"image": Chosen(images, its_rows)}
+        extra, batch["critic_inputs"] = batch["critic_inputs"], expert.critic_normalizer(batch["critic_inputs"])
+        expert.critic_normalizer.update(extra)
         raw_obs, batch["obs"] = batch["obs"], expert.obs_normalizer(batch["obs"])
         if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
             expert.obs_normalizer.update(raw_obs)
-        features = expert.features(batch["obs"], batch["image"])
-        batch["discrete"], batch["continuous"], _ = expert.judge(features, batch["action_mask"], batch["actions"])
+        parts = (select(batch, rows) for rows in chunks(every_row[: len(its_rows)]))
+        judged = [expert.judge(expert.features(x["obs"], x["image"]), x["action_mask"], x["actions"]) for x in parts]
+        batch["discrete"], batch["continuous"] = (torch.cat([part[n] for part in judged]) for n in (0, 1))
         batch["returns"] = batch["values"] + batch["advantages"]
         if args.norm_adv:
             batch["advantages"] = standardize(batch["advantages"])
@@ -419,9 +463,11 @@ def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_coef: float) -
 
 
 def critic_loss(values: Tensor, batch: Batch, args: Args) -> Tensor:
+    """The squared error. With clipping, a value that has moved far enough towards its return gains nothing more."""
     errors = (values - batch["returns"]).square()
     if args.clip_vloss:
-        clipped = batch["values"] + (values - batch["values"]).clamp(-args.clip_coef, args.clip_coef)
+        reach = args.vf_clip_coef or args.clip_coef
+        clipped = batch["values"] + (values - batch["values"]).clamp(-reach, reach)
         errors = torch.max(errors, (clipped - batch["returns"]).square())
     return 0.5 * errors.mean()
 
@@ -435,7 +481,7 @@ def ppo_loss(agent: Expert, batch: Batch, args: Args) -> tuple[Tensor, dict[str,
         kinds["discrete"] = discrete, discrete_entropy.mean()
     if len(agent.log_std):
         kinds["continuous"] = continuous, gaussian_entropy(agent.log_std)
-    parts = {"value_loss": critic_loss(agent.critic(features).squeeze(-1), batch, args)}
+    parts = {"value_loss": critic_loss(agent.value(features, batch["critic_inputs"]), batch, args)}
     for kind, (log_probs, entropy) in kinds.items():
         loss, approx_kl, clipfrac = clipped_surrogate(log_probs - batch[kind], batch["advantages"], args.clip_coef)
         parts |= {f"{kind}_policy_loss": loss, f"{kind}_entropy": entropy, f"{kind}_clipfrac": clipfrac}
@@ -482,13 +528,21 @@ def update(agent: Expert, optimizer: torch.optim.Optimizer, batch: Batch, args: 
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
-    """The rate follows from the step count alone, so a resumed run goes on where it stopped."""
-    progress = step / args.total_timesteps if args.anneal_lr else 0.0
-    rate = optimizer.param_groups[0]["lr"] = (1 - progress) * args.learning_rate + progress * args.final_learning_rate
-    return rate
+    """The annealed rate times the throttle. The optimiser keeps that, so a resumed run goes on where it stopped."""
+    group, progress = optimizer.param_groups[0], step / args.total_timesteps if args.anneal_lr else 0.0
+    annealed = (1 - progress) * args.learning_rate + progress * args.final_learning_rate
+    group["lr"] = annealed * (group.get("throttle", 1.0) if args.desired_kl else 1.0)
+    return group["lr"]
 
 
-def main(args: Args) -> None:
+def steer(optimizer: torch.optim.Optimizer, kl: float, args: Args) -> None:
+    """Set the throttle for the next update. KL grows as the square of a step's length. Brake fast, recover slowly."""
+    if args.desired_kl and kl:
+        group, change = optimizer.param_groups[0], math.sqrt(args.desired_kl / abs(kl))
+        group["throttle"] = min(1.0, group.get("throttle", 1.0) * min(max(change, 0.25), 1.2))
+
+
+def main(args: Args) -> Result:
     # `Run` holds all that is not learning: servers, seeds, the run folder, logs, evaluation and signals.
     with Run(args) as run:
         envs = run.envs
@@ -496,12 +550,12 @@ def main(args: Args) -> None:
         settings = args_by_objective(args, len(agent.experts))
         # Adam skips parameters without a gradient, so one expert's update leaves the others exactly as they are.
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-        obs, info = run.begin(agent, optimizer)  # loads --resume or --init-from, and resets the envs
-        rollout = Rollout(args.num_steps, agent.inputs(obs, info), agent.actions.size)
+        obs, info = run.begin(agent, optimizer)  # loads --resume or --init-from
+        rollout = Rollout(args.num_steps, agent.training_inputs(obs, info), agent.actions.size)
 
         while run.unfinished():
             with run.collecting():
-                collect(envs, agent, rollout, run.episodes, args.lockstep)
+                collect(envs, agent, rollout, run.episodes, args)
             with run.updating():
                 scalars = {"charts/learning_rate": set_learning_rate(optimizer, run.step, args)}
                 batches = prepare(agent, rollout, args)
@@ -514,7 +568,10 @@ def main(args: Args) -> None:
                     scalars |= {
                         prefix + name: value for name, value in update(expert, optimizer, batch, its_args).items()
                     }
+                kls = [value for tag, value in scalars.items() if tag.endswith("/approx_kl")]
+                steer(optimizer, max(kls, default=0.0), args)
             run.report(scalars)
+    return run.result
 
 
 if __name__ == "__main__":

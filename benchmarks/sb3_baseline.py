@@ -34,7 +34,7 @@ class BlockingStand(gym.Env):
         self.sock = socket.create_connection(address)
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.incoming = self.sock.makefile("rb")
-        self.ask(self.driver.greeting)
+        self.ask(self.driver.greeting(0))
 
     def ask(self, message: bytes) -> bytes:
         self.sock.sendall(frame(message))
@@ -42,11 +42,11 @@ class BlockingStand(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         answers = [self.ask(message) for message in self.driver.reset_messages(0, seed, None)]
-        self.driver.read(0, answers[-1], reset=True)
+        self.driver.read_reset(0, answers)
         return self.driver.results(ONLY, ~STEPPED)[0][0], {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        self.driver.read(0, self.ask(self.driver.step_messages(ONLY, action[None])[0]), reset=False)
+        self.driver.read_step(0, self.ask(self.driver.step_messages(ONLY, action[None])[0]))
         obs, rewards, terminated, truncated, _ = self.driver.results(ONLY, STEPPED)
         return obs[0], rewards[0], terminated[0], truncated[0], {}
 

@@ -4,19 +4,27 @@ import ppomux.envs.catalog  # noqa: F401
 from ppomux.envs.driver import SimulatorError
 from ppomux.envs.factory import make
 from ppomux.envs.registry import register_task, set_defaults
+from ppomux.envs.robocup.controller import Controller, Mirror
+from ppomux.envs.robocup.skill import Skill
 from ppomux.envs.robocup.t1 import Percept
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.robocup.tasks.walk import Walk
+from ppomux.envs.trials import Trial, Trials
 from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError, ServerError
 
 __all__ = [
+    "Controller",
+    "Mirror",
     "Percept",
     "PpomuxError",
     "ServerError",
     "SimulatorError",
+    "Skill",
     "SocketVectorEnv",
     "Task",
+    "Trial",
+    "Trials",
     "Walk",
     "make",
     "register_task",

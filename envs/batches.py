@@ -1,5 +1,6 @@
 """Batches of a space's values: arrays, or tuples and dicts of them."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -19,8 +20,33 @@ def leaves(space: gym.Space) -> list[Leaf]:
     if isinstance(space, Leaf):
         return [space]
     raise PpomuxError(
-        f"unsupported space {type(space).__name__}: use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
+        f"unsupported space {type(space).__name__}: use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple, "
+        "or drop it with --wrappers"
     )
+
+
+def leaf_names(space: gym.Space, name: str) -> list[str]:
+    """How to write each of the `leaves` in Python, given the name of the whole."""
+    if isinstance(space, gym.spaces.Dict):
+        return [leaf for key in sorted(space.spaces) for leaf in leaf_names(space[key], f"{name}[{key!r}]")]
+    if isinstance(space, gym.spaces.Tuple):
+        return [leaf for n, part in enumerate(space.spaces) for leaf in leaf_names(part, f"{name}[{n}]")]
+    return [name]
+
+
+def first_value(name: str, array: np.ndarray, wrong: np.ndarray) -> str:
+    """Name the first value of an array that is `wrong`, for an error message."""
+    at = np.argwhere(np.atleast_1d(wrong))[0].tolist()[: array.ndim]
+    return f"{name}{at or ''} is {array[tuple(at)]:g}"
+
+
+def choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """For each choice that a discrete leaf holds: how many options it has, and the value of the first."""
+    if isinstance(leaf, gym.spaces.Discrete):
+        return np.array([leaf.n], np.int64), np.array([leaf.start], np.int64)
+    if isinstance(leaf, gym.spaces.MultiDiscrete):
+        return leaf.nvec.ravel().astype(np.int64), leaf.start.ravel().astype(np.int64)
+    return np.full(math.prod(leaf.shape), 2), np.zeros(math.prod(leaf.shape), np.int64)
 
 
 def split(space: gym.Space, value: Any) -> list[Any]:
@@ -45,12 +71,24 @@ def assemble(space: gym.Space, parts: list[Any]) -> Any:
     return parts.pop(0)
 
 
-def take(batch: Any, rows: np.ndarray) -> Any:
-    """Some rows of a batch."""
+def take(batch: Any, rows: np.ndarray | int) -> Any:
+    """The rows of a batch that a mask chooses, or one row."""
     if isinstance(batch, dict):
         return {key: take(part, rows) for key, part in batch.items()}
     if isinstance(batch, tuple):
         return tuple(take(part, rows) for part in batch)
-    if len(batch) != len(rows):
+    if isinstance(rows, np.ndarray) and len(batch) != len(rows):
         raise ValueError(f"expected a batch of {len(rows)}, got {len(batch)}")
     return np.asarray(batch)[rows]
+
+
+def row_of_info(info: dict[str, Any], row: int) -> dict[str, Any]:
+    """One env's info, from a batch that has an array per key and, under `_key`, which envs have it."""
+    return {key: column[row] for key, column in info.items() if f"_{key}" in info and info[f"_{key}"][row]}
+
+
+def one_line(space: gym.Space) -> str:
+    """A space's name for an error message."""
+    if isinstance(space, gym.spaces.Box) and len(str(space)) > 60:
+        return f"Box({space.shape}, {space.dtype})"
+    return " ".join(str(space).split())[:200]

@@ -11,6 +11,7 @@ from ppomux.net.errors import PpomuxError
 
 Info = dict[str, Any]
 Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]  # observations, rewards, terminated, truncated, info
+CRITIC_INPUTS = "critic_inputs"  # the info key of the values that only the critic may see
 
 
 class SimulatorError(PpomuxError):
@@ -21,17 +22,27 @@ class Driver(ABC):
     """Speaks one protocol for all of a vector env's connections. It does no I/O: bytes in, bytes out.
 
     Each message gets one answer. A method that is given an answer raises `ProtocolError` if it is not a good one.
+    It also has the `Manners` that a pool asks for.
     """
 
     observation_space: gym.Space
     action_space: gym.Space
     description: dict[str, Any]  # JSON that checkpoints and exports carry
+    max_episode_steps: int | None = None  # where the env is known to have a time limit
 
-    greeting: bytes  # the first message on a connection
-    greeting_delay = 0.0  # seconds to hold it back from a server that we did not start
-    refusal_hint: str  # added to the error when such a server hangs up on it
     max_frame: int
     timeout: float  # default seconds to wait for an answer
+    stop_grace: float
+    greeting_delay = 0.0
+
+    @abstractmethod
+    def greeting(self, env: int) -> bytes: ...
+
+    @abstractmethod
+    def takes_trunks(self, answer: bytes | None) -> bool: ...
+
+    @abstractmethod
+    def hint(self, reason: str) -> str: ...
 
     @abstractmethod
     def welcome(self, env: int, answer: bytes) -> None:
@@ -39,15 +50,19 @@ class Driver(ABC):
 
     @abstractmethod
     def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
-        """All the messages of a reset. They are sent at once, and only the last answer is read."""
+        """All the messages of a reset. They are sent at once."""
 
     @abstractmethod
     def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
         """One message per env."""
 
     @abstractmethod
-    def read(self, env: int, answer: bytes, *, reset: bool) -> None:
-        """Take the answer to a step or a reset. A bad one must leave the last good one in place."""
+    def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
+        """Take the answers to a reset."""
+
+    @abstractmethod
+    def read_step(self, env: int, answer: bytes) -> None:
+        """Take the answer to a step. A bad one must leave the last good one in place."""
 
     @abstractmethod
     def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
@@ -60,6 +75,16 @@ class Driver(ABC):
     @abstractmethod
     def render(self, env: int, answer: bytes | None) -> np.ndarray:
         """An RGB picture of one env."""
+
+    def call_message(self, env: int, request: Info) -> bytes:
+        """The message that calls a method of an env, or gets or sets an attribute."""
+        raise PpomuxError("call, get_attr and set_attr are for Gymnasium envs")
+
+    def call_result(self, env: int, request: Info, answer: bytes) -> Any:
+        raise NotImplementedError
+
+    def set_progress(self, share: float) -> None:  # noqa: B027 (most simulators have no use for it)
+        """Take the share of training that is done."""
 
     def close(self) -> None:  # noqa: B027 (most drivers hold nothing)
         """Free what the driver holds."""

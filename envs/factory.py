@@ -1,14 +1,16 @@
 """Builds the `SocketVectorEnv` for an env id: the right driver and the right servers."""
 
-import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from ppomux.envs import values
 from ppomux.envs.registry import env_name, find_spec, robot_task
 from ppomux.envs.remote.driver import RemoteDriver
+from ppomux.envs.remote.recipe import Recipe
 from ppomux.envs.robocup.driver import RobotDriver
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.vector import SocketVectorEnv
@@ -22,7 +24,12 @@ def make(
     env_id: str,
     num_envs: int = 1,
     *,
-    env_kwargs: dict[str, Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str] = (),
+    env_index: str | None = None,
+    first_index: int = 0,
+    seed: int | None = None,
+    reward_weights: Mapping[str, float] | None = None,
     server: str = "fast",
     connect: str | None = None,
     envs_per_server: int | None = None,
@@ -35,49 +42,55 @@ def make(
 ) -> SocketVectorEnv:
     """Start servers for a robot task or any Gymnasium env, or `connect` to some, and return the vector env.
 
-    The arguments mean what the trainer's flags of the same names mean. `on_tick` is called every 50 ms or so while
-    the env waits, and may raise to end the wait.
+    The arguments mean what the trainer's flags of the same names mean. `env_index` counts from `first_index`, and
+    `seed` is for the global generators that an env may use while it is made. `on_tick` is called every 50 ms or so
+    while the env waits, and may raise to end the wait.
     """
-    values = (connect, envs_per_server, log_dir, step_timeout, server_memory_limit, on_tick)
-    options: dict[str, Any] = dict(zip(_SERVER_OPTIONS, values, strict=True), render_mode=render_mode)
+    given = (connect, envs_per_server, log_dir, step_timeout, server_memory_limit, on_tick)
+    options: dict[str, Any] = dict(zip(_SERVER_OPTIONS, given, strict=True), render_mode=render_mode)
     env_kwargs = dict(env_kwargs or {})
     if task := robot_task(env_id):
-        if action_repeat != 1:
-            raise PpomuxError("--action-repeat is for Gymnasium envs: a robot task acts in every cycle")
-        return _robots(num_envs, task, env_kwargs, server, options)
+        unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
+        _refuse(unusable, f"is for Gymnasium envs, and {env_id} is a robot task")
+        return _robots(num_envs, task, env_kwargs, server, reward_weights, options)
     _check_sizes(num_envs, envs_per_server)
     if not 1 <= action_repeat < 1 << 16:
         raise PpomuxError(f"--action-repeat must be from 1 to 65535, got {action_repeat}")
     if connect is None:
         find_spec(env_id)
-    if server != "fast":
-        raise PpomuxError(f"--server {server} is for robot tasks, and {env_id} is not one")
+    else:
+        unusable = {"--env-kwargs": env_kwargs, "--wrappers": wrappers, "--env-index": env_index}
+        _refuse(unusable, "cannot reach the servers of --connect, which make their own envs: give it to ppomux serve")
+    unusable = {f"--server {server}": server != "fast", "--reward-weights": reward_weights}
+    _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
     if render_mode:
         env_kwargs["render_mode"] = render_mode
-    command = ["ppomux.envs.remote", env_id, json.dumps(env_kwargs)]
-    return SocketVectorEnv(RemoteDriver(env_name(env_id), num_envs, action_repeat), num_envs, command, **options)
+    recipe = Recipe(env_id, env_kwargs, (wrappers,) if isinstance(wrappers, str) else tuple(wrappers), env_index)
+    command = ["ppomux.envs.remote", values.encode(vars(recipe), "env_kwargs").decode()]
+    driver = RemoteDriver(env_name(env_id), num_envs, action_repeat, None if connect else first_index, seed)
+    return SocketVectorEnv(driver, num_envs, command, **options)
 
 
 def make_robots(num_envs: int, task: type[Task], server: str = "fast", **kwargs: Any) -> SocketVectorEnv:
     """The entry point for `gym.make_vec`, which passes the task's arguments and the env's in one heap."""
     options = {name: kwargs.pop(name, None) for name in (*_SERVER_OPTIONS, "render_mode")}
-    return _robots(num_envs, task, kwargs, server, options)
+    reward_weights = kwargs.pop("reward_weights", None)
+    return _robots(num_envs, task, kwargs, server, reward_weights, options)
 
 
 def _robots(
-    num_envs: int, task_class: type[Task], task_kwargs: dict[str, Any], server: str, options: dict[str, Any]
+    num_envs: int,
+    task_class: type[Task],
+    task_kwargs: dict[str, Any],
+    server: str,
+    reward_weights: Mapping[str, float] | None,
+    options: dict[str, Any],
 ) -> SocketVectorEnv:
     _check_sizes(num_envs, options["envs_per_server"])
-    limit = task_kwargs.pop("max_episode_steps", task_class.max_episode_steps)
-    if not isinstance(limit, int) or limit < 1:
-        raise PpomuxError(f"max_episode_steps must be a positive whole number, got {limit!r}")
-    try:
-        task = task_class(num_envs, **task_kwargs)
-    except (TypeError, ValueError) as error:
-        if not task_kwargs:
-            raise
-        raise PpomuxError(f"bad --env-kwargs for {task_class.__name__}: {error}") from error
-    task.max_episode_steps = limit
+    for name, weight in (reward_weights or {}).items():
+        if not isinstance(values.plain(weight, name), int | float) or not math.isfinite(weight):
+            raise PpomuxError(f"--reward-weights takes finite numbers, got {name}={weight!r}")
+    task = _make_task(task_class, num_envs, task_kwargs)
     if server == "fast":
         command = ["ppomux.envs.robocup.servers.fast"]
     elif server == "official":
@@ -87,7 +100,28 @@ def _robots(
             raise PpomuxError(f"{num_envs} official servers need more memory than this machine has: use fewer envs")
     else:
         raise PpomuxError(f"unknown server {server!r}: choose fast or official")
-    return SocketVectorEnv(RobotDriver(task), num_envs, command, **options)
+    return SocketVectorEnv(RobotDriver(task, reward_weights), num_envs, command, **options)
+
+
+def _make_task(task_class: type[Task], num_envs: int, kwargs: dict[str, Any]) -> Task:
+    limit = values.plain(kwargs.pop("max_episode_steps", None), "max_episode_steps")
+    if limit is not None and not (isinstance(limit, int | float) and limit >= 1 and float(limit).is_integer()):
+        raise PpomuxError(f"max_episode_steps must be a positive whole number, got {limit!r}")
+    try:
+        task = task_class(num_envs, **kwargs)
+    except (TypeError, ValueError) as error:
+        if not kwargs:
+            raise
+        raise PpomuxError(f"bad --env-kwargs for {task_class.__name__}: {error}") from error
+    if limit is not None:
+        task.max_episode_steps = int(limit)
+    return task
+
+
+def _refuse(flags: Mapping[str, object], why: str) -> None:
+    for flag, given in flags.items():
+        if given:
+            raise PpomuxError(f"{flag} {why}")
 
 
 def _check_sizes(num_envs: int, envs_per_server: int | None) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from ppomux.envs.robocup.controller import Controller
 from ppomux.envs.robocup.task import Task
 from ppomux.net.errors import PpomuxError
 
@@ -25,14 +26,20 @@ class UnknownEnvError(PpomuxError):
 
 
 def register_task(env_id: str, task: type[Task]) -> None:
-    """Make a robot task known to `--env-id`, `envs.make` and `gym.make_vec`."""
-    gym.register(env_id, vector_entry_point="ppomux.envs.factory:make_robots", kwargs={"task": task})
+    """Make a robot task known to `--env-id`, `ppomux.make`, `gym.make` and `gym.make_vec`."""
+    gym.register(
+        env_id,
+        "ppomux.envs.robocup.single:RobotEnv",
+        vector_entry_point="ppomux.envs.factory:make_robots",
+        max_episode_steps=task.max_episode_steps,
+        kwargs={"task": task},
+    )
     set_defaults(env_id, **task.defaults)
 
 
 def set_defaults(env_id: str, **flags: Any) -> None:
-    """Give an env tuned values for the trainers' flags."""
-    _DEFAULTS[env_id] = flags
+    """Give an env tuned values for the trainers' flags. They add to those that it has."""
+    _DEFAULTS.setdefault(env_name(env_id), {}).update(flags)
 
 
 def env_name(env_id: str) -> str:
@@ -84,14 +91,17 @@ def tuned_defaults(env_id: str) -> dict[str, Any]:
 
 def source_files(env_id: str) -> list[Path]:
     """The files that define an env, as far as they can be found without importing its simulator."""
-    files: list[str | None] = []
+    files: list[str | None] = [getattr(sys.modules.get(env_id.rpartition(":")[0]), "__file__", None)]
     with contextlib.suppress(UnknownEnvError, ImportError, OSError, TypeError, ValueError):
         entry = find_spec(env_id).entry_point
         if task := robot_task(env_id):
-            files += [inspect.getsourcefile(base) for base in task.__mro__ if issubclass(base, Task)]
+            classes = [*task.__mro__, *getattr(task, "controller_class", object).__mro__]
+            for base in classes:
+                with contextlib.suppress(OSError, TypeError):  # a class from a notebook has no file
+                    files += [inspect.getsourcefile(base)] if issubclass(base, Task | Controller) else []
         elif isinstance(entry, str):
             spec = importlib.util.find_spec(entry.partition(":")[0])
             files.append(spec.origin if spec else None)
         elif entry:
             files.append(inspect.getsourcefile(entry))
-    return [Path(file) for file in files if file and Path(file).is_file()]
+    return list(dict.fromkeys(Path(file).resolve() for file in files if file and Path(file).is_file()))

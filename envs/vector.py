@@ -19,7 +19,7 @@ from gymnasium.vector.utils import batch_space
 from ppomux.envs.batches import take
 from ppomux.envs.driver import Driver, Info, Results
 from ppomux.net.address import Address, parse_addresses
-from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.errors import PpomuxError, ProtocolError, ServerError
 from ppomux.net.mux import MAX_CONNECTIONS
 from ppomux.net.pool import TICK, Happened, Pool
 from ppomux.net.process import ServerProcess, usable_cores
@@ -41,7 +41,7 @@ class Phase(IntEnum):
 
 
 class SocketVectorEnv(VectorEnv):
-    """Steps simulators in server processes. Build one with `envs.make` or `gym.make_vec`.
+    """Steps simulators in server processes. Build one with `ppomux.make` or `gym.make_vec`.
 
     It has two faces: Gymnasium's `reset` and `step` wait for every env, while `async_reset`, `send` and `recv` work
     with whichever are ready. In both, the step after an episode's end ignores its action and resets the env.
@@ -67,15 +67,7 @@ class SocketVectorEnv(VectorEnv):
         scratch = None if log_dir else Path(tempfile.mkdtemp(prefix="ppomux-"))
         try:
             servers = _assign_servers(num_envs, server_command, connect, envs_per_server, Path(log_dir or str(scratch)))
-            self._pool = Pool(
-                servers,
-                greeting=driver.greeting,
-                greeting_delay=driver.greeting_delay,
-                hint=driver.refusal_hint,
-                max_frame=driver.max_frame,
-                timeout=step_timeout or driver.timeout,
-                memory_limit=server_memory_limit,
-            )
+            self._pool = Pool(servers, driver, step_timeout or driver.timeout, server_memory_limit)
         except BaseException:
             _release(None, driver, scratch)
             raise
@@ -95,7 +87,12 @@ class SocketVectorEnv(VectorEnv):
         self.num_envs = num_envs
         self.render_mode = render_mode
         self.description = driver.description
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_fps": driver.description["render_fps"]}
+        self.max_episode_steps = driver.max_episode_steps
+        self.metadata = {
+            "autoreset_mode": AutoresetMode.NEXT_STEP,
+            "render_modes": ["rgb_array"],
+            "render_fps": driver.description["render_fps"],
+        }
         self.single_observation_space: gym.Space = driver.observation_space
         self.single_action_space: gym.Space = driver.action_space
         self.observation_space = batch_space(driver.observation_space, num_envs)
@@ -110,7 +107,7 @@ class SocketVectorEnv(VectorEnv):
         self._ready: list[int] = []
         self._pending = 0  # envs that the caller waits for, the ready ones included
         self._lost_while_ready: set[int] = set()  # their result is good, but their episode cannot go on
-        self._pictures: dict[int, bytes | None] = {}
+        self._asked: dict[int, bytes | None] = {}  # the answers to a request that is neither a step nor a reset
 
     @property
     def server_pids(self) -> list[int]:
@@ -124,6 +121,8 @@ class SocketVectorEnv(VectorEnv):
     def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """Reset all envs, or those in `options["reset_mask"]`. An integer seed gives env i the seed `seed + i`."""
         self._expect_idle("reset")
+        if Phase.NEW in self._phase and not np.all((options or {}).get("reset_mask", True)):
+            raise ResetNeeded("reset every env once before using reset_mask")
         self.async_reset(seed=seed, options=options)
         self._wait(self.num_envs)
         observations, _, _, _, info = self._hand_over(list(range(self.num_envs)))
@@ -145,12 +144,11 @@ class SocketVectorEnv(VectorEnv):
         mask = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
         if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
             raise ValueError(f"reset_mask must be {self.num_envs} booleans, at least one of them true")
-        if any(phase is Phase.NEW for phase, chosen in zip(self._phase, mask, strict=True) if not chosen):
-            raise ResetNeeded("reset every env once before using reset_mask")
         ids = np.flatnonzero(mask).tolist()
         self._expect_free(ids, "async_reset")
         for env in ids:
             self._begin_reset(env, None if seeds is None else seeds[env], options or None)
+        self._pool.flush()
 
     def send(self, actions: Any, ids: Sequence[int] | np.ndarray | None = None) -> None:
         """Start a step in the envs `ids` (default: all), with one action for each."""
@@ -179,6 +177,7 @@ class SocketVectorEnv(VectorEnv):
             elif phase is Phase.BROKEN:
                 self._pending += 1
                 self._finish(env, faulted=True)
+        self._pool.flush()
 
     def recv(self, at_least: int = 1, patience: float | None = None) -> Results:
         """Return every env that is ready, in order of id, with the ids in `info["env_id"]`.
@@ -204,15 +203,32 @@ class SocketVectorEnv(VectorEnv):
             raise ResetNeeded("call reset before render")
         if (message := self._driver.render_message()) is None:
             return tuple(self._driver.render(env, None) for env in range(self.num_envs))
-        self._pictures = {env: None for env in range(self.num_envs) if self._joined[env]}
-        for env in self._pictures:
-            self._pool.request(env, message)
-        while None in self._pictures.values():
-            self._poll(TICK)
-        pictures, self._pictures = self._pictures, {}
-        if len(pictures) < self.num_envs:
-            raise PpomuxError("a server failed while rendering")
-        return tuple(self._driver.render(env, answer) for env, answer in pictures.items())
+        answers = self._ask(dict.fromkeys(range(self.num_envs), message), "rendering")
+        return tuple(self._driver.render(env, answer) for env, answer in answers.items())
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every Gymnasium env, or get an attribute. Values travel as plain data, never as pickles."""
+        return self.call_some(range(self.num_envs), name, *args, **kwargs)
+
+    def call_some(self, ids: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"use the vector env's own {name}, not call({name!r})")
+        return self._call({env: {"call": name, "args": args, "kwargs": kwargs} for env in ids})
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any, ids: Sequence[int] | None = None) -> None:
+        """Set an attribute to one value, or to a list or tuple of one per env. It outlasts a server's restart."""
+        ids = range(self.num_envs) if ids is None else ids
+        values = values if isinstance(values, list | tuple) else [values] * len(ids)
+        if len(values) != len(ids):
+            raise ValueError(f"expected one value or a list of {len(ids)}, got {len(values)}")
+        self._call({env: {"set": name, "value": value} for env, value in zip(ids, values, strict=True)})
+
+    def set_progress(self, share: float) -> None:
+        """Tell a robot task what share of its training is done, for a curriculum."""
+        self._driver.set_progress(share)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._finalizer()
@@ -260,24 +276,46 @@ class SocketVectorEnv(VectorEnv):
             self._poll(left)
 
     def _poll(self, timeout: float) -> None:
-        for happened, env, payload in self._pool.poll(timeout):
+        for happened, env, payloads in self._pool.poll(timeout):
             try:
                 if happened is Happened.REPLIED:
-                    self._on_reply(env, payload)
+                    self._on_reply(env, payloads)
                 elif happened is Happened.JOINED:
-                    self._on_join(env, payload)
+                    self._on_join(env, payloads[0])
                 else:
-                    self._on_fault(env, payload.decode())
+                    self._on_fault(env, payloads[0].decode())
             except ProtocolError as error:
                 self._pool.fail(env, str(error))
 
-    def _on_reply(self, env: int, answer: bytes) -> None:
-        if self._pictures:
-            self._pictures[env] = answer
-            return
-        reset = self._phase[env] is Phase.RESETTING
-        self._driver.read(env, answer, reset=reset)
-        self._finish(env, stepped=not reset)
+    def _call(self, requests: dict[int, Info]) -> tuple[Any, ...]:
+        self._expect_idle("call")
+        answers = self._ask(
+            {env: self._driver.call_message(env, request) for env, request in requests.items()}, "a call"
+        )
+        return tuple(self._driver.call_result(env, requests[env], answer) for env, answer in answers.items())
+
+    def _ask(self, messages: dict[int, bytes], purpose: str) -> dict[int, bytes]:
+        while not all(self._joined[env] for env in messages):
+            self._poll(TICK)
+        self._asked = dict.fromkeys(messages)
+        for env, message in messages.items():
+            self._pool.request(env, message)
+        while None in self._asked.values():
+            self._poll(TICK)
+        answers, self._asked = {env: answer for env, answer in self._asked.items() if answer is not None}, {}
+        if len(answers) < len(messages):
+            raise ServerError(f"a server failed during {purpose}")
+        return answers
+
+    def _on_reply(self, env: int, answers: list[bytes]) -> None:
+        if self._phase[env] is Phase.STEPPING:
+            self._driver.read_step(env, answers[0])
+            self._finish(env, stepped=True)
+        elif self._phase[env] is Phase.RESETTING:
+            self._driver.read_reset(env, answers)
+            self._finish(env)
+        else:
+            self._asked[env] = answers[0]
 
     def _on_join(self, env: int, answer: bytes) -> None:
         self._driver.welcome(env, answer)
@@ -289,7 +327,7 @@ class SocketVectorEnv(VectorEnv):
         logger.warning("fault in %s", reason)
         self.faults += 1
         self._joined[env] = False
-        self._pictures.pop(env, None)
+        self._asked.pop(env, None)
         if self._phase[env] is Phase.STEPPING:
             self._finish(env, faulted=True)
         elif self._phase[env] is Phase.RUNNING:

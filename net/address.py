@@ -51,7 +51,8 @@ def listen(address: Address) -> socket.socket:
     """Open a listening socket. Port 0 takes a free one."""
     if not 0 <= address.port <= 65535:
         raise PpomuxError(f"bad port {address.port}: ports run from 1 to 65535")
+    address = resolve(address._replace(host=address.host.strip().removeprefix("[").removesuffix("]")))
     try:
-        return socket.create_server(resolve(address), family=family(address), backlog=socket.SOMAXCONN)
+        return socket.create_server(address, family=family(address), backlog=socket.SOMAXCONN)
     except OSError as error:
         raise PpomuxError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None

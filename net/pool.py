@@ -1,28 +1,49 @@
 """Keeps many request-and-reply connections alive: deadlines, redialling, and restarting the servers we own."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Protocol
 
 from ppomux.net.address import Address, resolve
 from ppomux.net.errors import ServerError
-from ppomux.net.mux import Connection, Mux
+from ppomux.net.mux import Line, Mux
 from ppomux.net.process import ServerProcess, tree_memory
 
 MAX_STRIKES = 10  # faults in a row on one link before the pool gives up
 FORGIVE_AFTER = 100  # good requests that clear a link's strikes
 START_TIMEOUT = 600.0  # seconds for a server's first answer: twenty official ones start slowly on few cores
 DIAL_TIMEOUT = 5.0
-STOP_GRACE = 2.0
 TICK = 0.05  # seconds between looks at deadlines and processes
 MEMORY_TICK = 1.0
+UNASKED = "sent a message that nobody asked for"
+
+logger = logging.getLogger("ppomux")
+
+
+class Manners(Protocol):
+    """What a pool needs to know of the protocol that its links speak."""
+
+    max_frame: int
+    greeting_delay: float  # seconds to hold the greeting back from a server that we did not start
+    stop_grace: float  # seconds that a server gets to close its simulators
+
+    def greeting(self, env: int) -> bytes:
+        """The first message on a link's connection."""
+
+    def takes_trunks(self, answer: bytes | None) -> bool:
+        """Whether links may share a connection: to the server that gave this answer, or to one that we start."""
+
+    def hint(self, reason: str) -> str:
+        """What to add to the reason why a server that we did not start was no use."""
 
 
 class Happened(Enum):
-    JOINED = auto()  # a new connection answered the greeting; the payload is its answer
-    REPLIED = auto()  # a request is complete; the payload is the answer to its last message
+    JOINED = auto()  # a new connection answered the greeting
+    REPLIED = auto()  # a request is complete; the payloads are the answers to its messages
     FAULT = auto()  # the link is down and will rejoin by itself; the payload says why
 
 
@@ -32,9 +53,10 @@ class Link:
 
     index: int
     server: ServerProcess | Address
-    connection: Connection | None = None
+    connection: Line | None = None
     joined: bool = False
     awaited: int = 0  # answers still due
+    answers: list[bytes] = field(default_factory=list)
     deadline: float = math.inf
     wake_at: float = math.inf  # when to dial or, once connected, to greet
     greeted_at: float = 0.0
@@ -56,23 +78,19 @@ class Pool:
     def __init__(
         self,
         servers: Sequence[ServerProcess | Address],
-        *,
-        greeting: bytes,
-        max_frame: int,
+        manners: Manners,
         timeout: float,
-        greeting_delay: float = 0.0,
         memory_limit: int | None = None,
-        hint: str = "",
     ) -> None:
         numeric = {server: resolve(server) for server in servers if isinstance(server, Address)}
         self.links = [Link(i, numeric[s] if isinstance(s, Address) else s) for i, s in enumerate(servers)]
         self.processes = list(dict.fromkeys(server for server in servers if isinstance(server, ServerProcess)))
         self.waited = 0.0  # seconds spent blocked in `poll`
         self.on_tick: Callable[[], None] | None = None
-        self._greeting, self._greeting_delay = greeting, greeting_delay
-        self._timeout, self._memory_limit, self._hint = timeout, memory_limit, hint
-        self._mux = Mux(max_frame)
-        self._events: list[tuple[Happened, int, bytes]] = []
+        self._manners, self._timeout, self._memory_limit = manners, timeout, memory_limit
+        self._mux = Mux(manners.max_frame)
+        self._trunked: set[ServerProcess | Address] = set(self.processes if manners.takes_trunks(None) else ())
+        self._events: list[tuple[Happened, int, list[bytes]]] = []
         self._starting = True
         self._slowest_join = self._patient_until = 0.0
         self._next_tick = self._next_memory_tick = 0.0
@@ -84,22 +102,46 @@ class Pool:
         """
         for process in self.processes:
             process.start()
+        held: dict[ServerProcess | Address, list[Link]] = {}  # until an address's first link has learned what it takes
         for link in self.links:
+            if link.server in held:
+                held[link.server].append(link)
+                continue
             self._dial(link)
+            if isinstance(link.server, Address):
+                held[link.server] = []
         while not all(link.joined for link in self.links):
-            yield from ((index, payload) for _, index, payload in self.poll(TICK))
+            try:
+                events = self.poll(TICK)
+            except ServerError:
+                yield from ((index, answer) for _, index, (answer,) in self._events)
+                raise
+            for _, index, (answer,) in events:
+                yield index, answer
+                server = self.links[index].server
+                if server in held and self._manners.takes_trunks(answer):
+                    self._trunked.add(server)
+                for link in held.pop(server, ()):
+                    self._dial(link)
+        if self._manners.greeting_delay and not self.processes:
+            self.poll(TICK)  # a server that runs in real time gives itself away by going on
         self._starting = False
 
     def request(self, index: int, *messages: bytes, patience: float = 1.0) -> None:
         """Send messages on a joined link. Each answer may take `patience` times the pool's timeout."""
         link = self.links[index]
         if link.connection:
-            link.awaited = len(messages)
+            link.awaited, link.answers = len(messages), []
             link.deadline = time.monotonic() + patience * self._timeout
             self._mux.send(link.connection, *messages)
 
-    def poll(self, timeout: float) -> list[tuple[Happened, int, bytes]]:
+    def flush(self) -> None:
+        """Send the requests so far now, rather than at the next `poll`."""
+        self._mux.flush()
+
+    def poll(self, timeout: float) -> list[tuple[Happened, int, list[bytes]]]:
         """Wait up to `timeout` seconds, and never longer than a tick, for something to happen."""
+        self._mux.flush()
         began = time.monotonic()
         traffic = self._mux.poll(0 if self._events else min(timeout, TICK))
         now = time.monotonic()
@@ -135,6 +177,8 @@ class Pool:
             victims = sharers if restart else victims
         if self._starting:
             raise ServerError(self._start_failure(link, reason))
+        if restart:  # a silent server takes its whole trunk along
+            self._mux.sever(link.connection, reason)
         for victim in victims:
             self._cut(victim, reason)
         if link.strikes >= MAX_STRIKES:
@@ -150,32 +194,34 @@ class Pool:
         self._mux.close()
         for process in self.processes:
             process.ask_to_stop()
-        deadline = time.monotonic() + STOP_GRACE
+        deadline = time.monotonic() + self._manners.stop_grace
         for process in self.processes:
-            process.stop(max(0.0, deadline - time.monotonic()))
+            if not process.stop(max(0.0, deadline - time.monotonic())):
+                logger.warning("killed a server that had not closed after %g s", self._manners.stop_grace)
 
     def _start_failure(self, link: Link, reason: str) -> str:
         if isinstance(link.server, ServerProcess):
             return f"the server of {link} did not start: {reason}{_log_of(link.server)}"
         if link.connection and link.connection.dialling:
             return f"cannot reach {link.server}: {reason}"
-        return f"{link.server} did not accept env {link.index}: {reason}{self._hint}"
+        return f"{link.server} did not accept env {link.index}: {reason}{self._manners.hint(reason)}"
 
     def _dial(self, link: Link) -> None:
         if isinstance(link.server, ServerProcess) and not self._starting and link.server.exit_reason():
             link.server.start()  # its connections closed a moment before it could be seen to have died
-        link.connection = self._mux.dial(link.server if isinstance(link.server, Address) else link.server.address)
+        dial = self._mux.dial_channel if link.server in self._trunked else self._mux.dial
+        link.connection = dial(link.server if isinstance(link.server, Address) else link.server.address)
         link.connection.owner = link
         link.wake_at, link.deadline = math.inf, time.monotonic() + DIAL_TIMEOUT
 
     def _connected(self, link: Link, now: float) -> None:
-        if isinstance(link.server, Address) and self._greeting_delay:
-            link.wake_at, link.deadline = now + self._greeting_delay * (1 + link.strikes), math.inf
+        if isinstance(link.server, Address) and link.server not in self._trunked and self._manners.greeting_delay:
+            link.wake_at, link.deadline = now + self._manners.greeting_delay * (1 + link.strikes), math.inf
         else:
             self._greet(link, now)
 
     def _greet(self, link: Link, now: float) -> None:
-        self.request(link.index, self._greeting)
+        self.request(link.index, self._manners.greeting(link.index))
         link.greeted_at, link.wake_at = now, math.inf
         if not self._starting:
             link.deadline += 3 * self._slowest_join
@@ -184,8 +230,9 @@ class Pool:
 
     def _answered(self, link: Link, payloads: list[bytes], now: float) -> None:
         link.awaited -= len(payloads)
+        link.answers += payloads
         if link.awaited < 0:
-            self.fail(link.index, "sent a message that nobody asked for")
+            self.fail(link.index, UNASKED)
         elif link.awaited > 0:
             link.deadline = max(link.deadline, now + self._timeout)
         elif link.joined:
@@ -193,13 +240,13 @@ class Pool:
             link.streak += 1
             if link.streak == FORGIVE_AFTER:
                 link.strikes = 0
-            self._events.append((Happened.REPLIED, link.index, payloads[-1]))
+            self._events.append((Happened.REPLIED, link.index, link.answers))
         else:
             link.joined, link.deadline = True, math.inf
             if self._starting:
                 self._slowest_join = max(self._slowest_join, now - link.greeted_at)
                 self._patient_until = now + self._timeout  # a server may be making its many envs one by one
-            self._events.append((Happened.JOINED, link.index, payloads[-1]))
+            self._events.append((Happened.JOINED, link.index, link.answers))
 
     def _cut(self, link: Link, reason: str) -> None:
         if link.connection is None:
@@ -209,7 +256,7 @@ class Pool:
         longest_wait = 30.0 if isinstance(link.server, Address) else 1.0  # a network may need time to heal
         link.wake_at = time.monotonic() + min(longest_wait, 0.2 * (2**link.strikes - 1))
         link.strikes += 1
-        self._events.append((Happened.FAULT, link.index, f"{link}: {reason}".encode()))
+        self._events.append((Happened.FAULT, link.index, [f"{link}: {reason}".encode()]))
 
     def _tick(self, now: float) -> None:
         """`now` is a time before the last read: what was due by then and has not come is late."""

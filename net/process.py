@@ -38,7 +38,8 @@ def tree_memory(pid: int) -> int:
     total = 0
     for process in _tree(pid):
         with contextlib.suppress(psutil.Error):
-            memory = process.memory_full_info()
+            # Only Linux has PSS, and macOS refuses the full figures of any process but the caller.
+            memory = process.memory_full_info() if psutil.LINUX else process.memory_info()
             total += getattr(memory, "pss", memory.rss)
     return total
 
@@ -122,13 +123,13 @@ class ServerProcess:
             self._descendants = _tree(self.pid)
             self._processes[0].terminate()
 
-    def stop(self, grace: float = 0.0) -> None:
-        """Give the server `grace` seconds to exit, then kill it and whatever it started."""
+    def stop(self, grace: float = 0.0) -> bool:
+        """Give the server `grace` seconds to exit, then kill it and whatever it started. Return whether it exited."""
         if not self._processes:
-            return
+            return True
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._processes[0].wait(grace)
-        if self.exit_reason() is None:
+        if not (exited := self.exit_reason() is not None):
             self._descendants += _tree(self.pid)
         with contextlib.suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)
@@ -139,3 +140,4 @@ class ServerProcess:
             with process:  # closes its pipe and reaps it
                 process.kill()
         self._processes, self._descendants = [], []
+        return exited

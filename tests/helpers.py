@@ -7,9 +7,11 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from ppomux.algos import ppo_continuous
+from ppomux.algos.support import checkpoint, loading
 from ppomux.algos.support.launch import parse
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame
@@ -24,7 +26,22 @@ SMALL = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 2 --hid
 
 def train(flags, algorithm=ppo_continuous):
     """Run an algorithm in this process."""
-    algorithm.main(parse(algorithm.Args, flags.split()))
+    return algorithm.main(parse(algorithm.Args, flags.split()))
+
+
+def load_agent(path):
+    return loading.load_agent(checkpoint.load(Path(path)), Path(path))
+
+
+def blank_rollout(agent, steps, envs=1):
+    """For ppo_continuous.py, on the spaces of the Counter toy."""
+    return ppo_continuous.Rollout(steps, agent, np.zeros((envs, 2), np.float32), {})
+
+
+def docs_code(page, marker):
+    """The Python block of a page in docs/ that has `marker` in it."""
+    blocks = [block.partition("```")[0] for block in (ROOT / "docs" / page).read_text().split("```python")[1:]]
+    return next(block for block in blocks if marker in block)
 
 
 def wait_for(condition, seconds=120):
@@ -78,10 +95,10 @@ def served(*flags):
 
 
 @contextlib.contextmanager
-def stock_server():
+def stock_server(flags="--no-realtime"):
     """An unmodified `rcssservermj`. Yields its port the moment it listens, when an `init` would still kill it."""
     port = free_port()
-    flags = f"--aport {port} --mport 0 --no-realtime --no-render".split()
+    flags = f"--aport {port} --mport 0 {flags} --no-render".split()
     with running([sys.executable, "-m", "rcsssmj", *flags], stdout=subprocess.DEVNULL) as process:
         wait_for(lambda: any(c.laddr.port == port for c in psutil.Process(process.pid).net_connections()))
         yield port

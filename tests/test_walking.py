@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import PPOMUX, PRETRAINED, ROOT, SMALL, stock_server
+from tests.helpers import PPOMUX, PRETRAINED, ROOT, SMALL, docs_code, stock_server
 
 WALK = PRETRAINED / "t1_walk.pt"
 AGENT = ROOT / "examples/match_agent.py"
@@ -44,8 +44,7 @@ def test_the_example_agent_needs_only_numpy_and_onnxruntime():
 
 
 def test_the_docs_example_task_trains_from_another_folder():
-    blocks = (ROOT / "docs/tasks.md").read_text().split("```python")[1:]
-    Path("my_tasks.py").write_text(next(block for block in blocks if "register_task(" in block).partition("```")[0])
+    Path("my_tasks.py").write_text(docs_code("tasks.md", "class Crouch"))
     flags = f"--env-id my_tasks:T1Crouch-v0 {SMALL} --total-timesteps 64 --run-dir run".split()
     subprocess.run([sys.executable, "-P", *PPOMUX[1:], "train", *flags], check=True)
     assert Path("run/source/my_tasks.py").exists()

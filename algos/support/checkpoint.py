@@ -1,28 +1,39 @@
 """The checkpoint format: plain values and tensors, so that loading never runs code. docs/runs.md lists its keys."""
 
 import io
+import os
 import warnings
 import zipfile
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PosixPath
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
-from torch import nn
 
-from ppomux.algos.support import ranks
-from ppomux.algos.support.spaces import one_line
+from ppomux.algos.support import migrations, ranks
+from ppomux.algos.support.agent import Agent
+from ppomux.envs.batches import one_line
 from ppomux.envs.spaces_json import space_from_json
+from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEYS = "algorithm args step agent optimizer observation_space action_space description best_return recent_episodes"
 Checkpoint = dict[str, Any]
+# Format 1 let NumPy's values and paths in. These build only data.
+_DATA_TYPES: list[Any] = [
+    *(example.__reduce__()[0] for example in (np.float64(), np.empty(0))),
+    *(np.ndarray, np.dtype, PosixPath),
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
+]
 
 
 def serialize(contents: Checkpoint) -> bytes:
     if not finite(contents["agent"]) or not finite(contents["optimizer"]):
         raise PpomuxError("the weights are no longer finite, so they were not saved")
+    contents["optimizer"]["param_groups"] = plain(contents["optimizer"]["param_groups"], "the optimiser")
     buffer = io.BytesIO()
     torch.save({"format": "ppomux", "format_version": FORMAT_VERSION, **contents}, buffer)
     return buffer.getvalue()
@@ -34,15 +45,15 @@ def finite(state: Any) -> bool:
     return not isinstance(state, torch.Tensor) or bool(state.isfinite().all())
 
 
-def locate(run_or_file: str | Path) -> Path:
+def locate(run_or_file: str | os.PathLike) -> Path:
     """A checkpoint file itself, or a run folder's best."""
-    path = Path(run_or_file)
+    path = Path(run_or_file).expanduser()
     return path / "best.pt" if (path / "best.pt").exists() else latest(path)
 
 
-def latest(run_or_file: str | Path) -> Path:
+def latest(run_or_file: str | os.PathLike) -> Path:
     """A checkpoint file itself, or a run folder's last."""
-    path = Path(run_or_file)
+    path = Path(run_or_file).expanduser()
     return path if path.is_file() or (path.suffix == ".pt" and not path.is_dir()) else path / "last.pt"
 
 
@@ -60,17 +71,17 @@ def load(path: Path) -> Checkpoint:
     if not intact:
         raise PpomuxError(f"{path} is truncated or damaged")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_DATA_TYPES):
             contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception:
         contents = None
     if not isinstance(contents, dict) or contents.get("format") != "ppomux":
         raise PpomuxError(f"{path} is not a ppomux checkpoint")
-    if (version := contents.get("format_version")) != FORMAT_VERSION:
-        raise PpomuxError(f"{path} has format version {version}, and this ppomux reads {FORMAT_VERSION}: upgrade it")
-    if missing := [key for key in _KEYS.split() if key not in contents]:
+    if (version := contents.get("format_version")) not in (1, FORMAT_VERSION):
+        raise PpomuxError(f"{path} has format version {version}, and this ppomux reads 1 and 2: upgrade it")
+    if missing := [key for key in (_KEYS + " origin signature" * (version > 1)).split() if key not in contents]:
         raise PpomuxError(f"{path} is damaged: it has no {missing[0]}")
-    return contents
+    return migrations.from_format_1(contents, path) if version == 1 else contents
 
 
 def load_on_all_ranks(path: Path) -> Checkpoint:
@@ -103,15 +114,26 @@ def check_spaces(saved: Checkpoint, env_id: str, observation_space: gym.Space, a
             )
 
 
-def restore_weights(agent: nn.Module, saved: Checkpoint) -> None:
-    ours, theirs = (
-        {name: tuple(t.shape) for name, t in state.items()} for state in (agent.state_dict(), saved["agent"])
-    )
-    for name in {**ours, **theirs}:
-        if ours.get(name) != theirs.get(name):
-            hidden = " ".join(map(str, saved["args"]["hidden"]))
+def restore_weights(agent: Agent, saved: Checkpoint, but: Sequence[str] = ()) -> None:
+    """Load all weights, except those with a word of `but` in their name."""
+    ours = agent.state_dict()
+    theirs = {name: tensor for name, tensor in saved["agent"].items() if not any(word in name for word in but)}
+    if saved["format_version"] == 1:  # it has no inputs for the critic alone, and so nothing that scales them
+        but = [*but, "critic_normalizer"]
+    theirs |= {name: tensor for name, tensor in ours.items() if any(word in name for word in but)}
+    for name in ours | theirs:
+        there, here = (tuple(state[name].shape) if name in state else "absent" for state in (theirs, ours))
+        if there != here:
+            hidden = " ".join(map(str, saved["args"].get("hidden", ())))
             raise PpomuxError(
                 f"the checkpoint's network (--hidden {hidden}) has another shape: "
-                f"{name} is {theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here"
+                f"{name} is {there} there and {here} here"
             )
-    agent.load_state_dict(saved["agent"])
+    agent.load_state_dict(theirs)
+
+
+def another_network(path: Path, saved: Checkpoint) -> PpomuxError:
+    return PpomuxError(
+        f"the network that trained {path} has the shape of this one, but computes something else. Name the "
+        f"{saved['origin']['file']} of that time with --algorithm FILE.py (the run folder's source/ has a copy)"
+    )

@@ -1,6 +1,5 @@
 """A run's curves: TensorBoard event files, and their mirror in Weights & Biases."""
 
-import dataclasses
 import os
 import time
 import uuid
@@ -14,6 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ppomux.algos.support.failure import optional
 from ppomux.algos.support.options import RunArgs
+from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
 
 
@@ -34,10 +34,13 @@ class CurveWriter:
         if self._wandb:
             self._wandb.log(scalars | {"global_step": step})
 
-    def close(self) -> None:
+    def __enter__(self) -> "CurveWriter":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._records.close()
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.finish(exit_code=int(failure is not None))
 
     def _write(self, **fields: Any) -> None:
         try:
@@ -58,7 +61,7 @@ def _start_wandb(folder: Path, args: RunArgs) -> Any:
             id=id_file.read_text(),
             resume="allow" if args.resume else None,
             dir=folder,
-            config=dataclasses.asdict(args),
+            config=plain(args, "args"),
         )
     except wandb.Error as error:
         raise PpomuxError(f"Weights & Biases: {str(error).splitlines()[0]}") from None

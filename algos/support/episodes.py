@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from ppomux.algos.support import ranks
+from ppomux.algos.support.console import warn_once
+from ppomux.algos.support.spaces import as_float32
 
 
 def episode_metrics(info: dict[str, Any], row: int) -> dict[str, float]:
     """The figures that an env gives with an episode's last step: `metric_NAME`, and Gymnasium's `is_success`."""
+    if "is_success" in info and not _numbers(info["is_success"]):
+        warn_once('info["is_success"] is not a number or a truth value, so successes are not counted')
     return {
         "success" if key == "is_success" else key.removeprefix("metric_"): float(values[row])
         for key, values in info.items()
@@ -28,15 +32,18 @@ class Episodes:
         self._objectives = objectives
         self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, np.int64)
         self._finished: defaultdict[str, list[float]] = defaultdict(list)  # by tag
-        self._infos: list[dict[str, Any]] = []
+        self._terms: defaultdict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # and who has them
         self._transitions = 0
 
     def record(self, ids: np.ndarray, rewards: np.ndarray, valid: np.ndarray, ended: np.ndarray, info: dict) -> None:
         """Take in a batch of steps. An episode that a fault cut short is forgotten."""
+        as_float32(rewards, "reward")
         self._returns[ids] += rewards
         self._lengths[ids] += valid
         self._transitions += int(np.count_nonzero(valid))
-        self._infos.append(info)
+        for key, column in info.items():
+            if key.startswith("reward_") and _numbers(column):
+                self._terms[key].append((column, info[f"_{key}"]))
         for row in ended.nonzero()[0].tolist():
             env = ids[row]
             if valid[row]:
@@ -47,17 +54,20 @@ class Episodes:
         """TensorBoard's scalars for all that every rank has recorded since the last call."""
         finished: defaultdict[str, list[float]] = defaultdict(list)
         transitions = 0
-        for their_finished, their_transitions in ranks.gather((self._finished | self._terms(), self._transitions)):
+        for their_finished, their_transitions in ranks.gather((self._finished | self._term_means(), self._transitions)):
             transitions += their_transitions
             for tag, values in their_finished.items():
                 finished[tag] += values
-        self._finished, self._infos, self._transitions = defaultdict(list), [], 0
+        self._finished, self._terms, self._transitions = defaultdict(list), defaultdict(list), 0
         returns = finished["charts/episodic_return"]
         self.recent.extend(zip(returns, finished["charts/episodic_length"], strict=True))
         scalars = {tag: float(np.mean(values)) for tag, values in finished.items() if values}
         if self.recent:
-            scalars["charts/return_last_100"], scalars["charts/length_last_100"] = np.mean(self.recent, axis=0).tolist()
+            scalars["charts/return_last_100"], scalars["charts/length_last_100"] = self.recent_means()
         return scalars | {"charts/episodes": len(returns), "charts/transitions": transitions}
+
+    def recent_means(self) -> list[float]:
+        return np.mean(self.recent, axis=0).tolist()
 
     def _finish(self, total: float, length: int, info: dict[str, Any], row: int) -> None:
         metrics = episode_metrics(info, row)
@@ -71,13 +81,10 @@ class Episodes:
         for tag, value in scalars.items():
             self._finished[tag].append(value)
 
-    def _terms(self) -> dict[str, list[float]]:
+    def _term_means(self) -> dict[str, list[float]]:
         """The mean of each reward term, `reward_NAME` in the infos, per step."""
-        terms = {}
-        for key in set().union(*self._infos):
-            if key.startswith("reward_"):
-                infos = [info for info in self._infos if key in info and _numbers(info[key])]
-                if infos:
-                    values, present = (np.concatenate([info[name] for info in infos]) for name in (key, f"_{key}"))
-                    terms[f"rewards/{key.removeprefix('reward_')}"] = [float(values[present].mean())]
-        return terms
+        means = {}
+        for key, batches in self._terms.items():
+            values, present = map(np.concatenate, zip(*batches, strict=True))
+            means[f"rewards/{key.removeprefix('reward_')}"] = [float(values[present].mean())]
+        return means

@@ -1,36 +1,21 @@
 """Playing whole episodes with a fixed policy, and summing them up."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import torch
 
+from ppomux.algos.support.console import warn
 from ppomux.algos.support.episodes import episode_metrics
 from ppomux.envs import ServerError, SocketVectorEnv
 from ppomux.envs.batches import take
+from ppomux.envs.trials import Episode
 
-Policy = Callable[[Any, dict[str, Any]], Any]  # a batch of observations and its info → a batch of actions
+# A batch of observations and its info → a batch of actions. The info has `env_id` and `episode_start`.
+Policy = Callable[[Any, dict[str, Any]], Any]
+Options = Mapping[str, Any] | None  # of a reset
 MAX_CUT_EPISODES = 10  # in a row on one env
-
-
-class Episode(NamedTuple):
-    env: int
-    total: float
-    length: int
-    metrics: dict[str, float]
-
-
-def noiseless(agent: Any) -> Policy:
-    """The deterministic policy of either algorithm's `Agent`."""
-    device = next(agent.parameters()).device
-
-    @torch.inference_mode()
-    def policy(observations: Any, info: dict[str, Any]) -> Any:
-        inputs = {name: torch.from_numpy(rows).to(device) for name, rows in agent.inputs(observations, info).items()}
-        return agent.actions.for_env(agent(**inputs).cpu().numpy())
-
-    return policy
+MAX_STEPS = 10_000  # of an episode, in an env that has no time limit of its own
 
 
 def seeds(count: int, *entropy: int) -> list[int]:
@@ -38,48 +23,78 @@ def seeds(count: int, *entropy: int) -> list[int]:
     return np.random.SeedSequence(entropy).generate_state(count).tolist()
 
 
-def evaluate(envs: SocketVectorEnv, policy: Policy, episodes: int, seed: int) -> list[Episode]:
-    """Play `episodes` episodes, shared out among the envs beforehand.
+def evaluate(
+    envs: SocketVectorEnv, policy: Policy, episodes: int | Sequence[Options], seed: int, max_steps: int | None = None
+) -> list[Episode]:
+    """Play so many episodes, or one for each set of reset options, and return them in that order.
 
-    Taking the first ones to finish would favour short episodes. The envs move in lockstep, so a seed fixes the result.
+    They are shared out among the envs beforehand, as taking the first ones to finish would favour short episodes. The
+    envs move in lockstep, so a seed fixes the result.
     """
-    quotas = [len(range(env, episodes, envs.num_envs)) for env in range(envs.num_envs)]
-    envs.async_reset(seed=seeds(envs.num_envs, seed))
-    return [episode for finished in play(envs, policy, quotas) for episode in finished]
+    wanted = [None] * episodes if isinstance(episodes, int) else episodes
+    plans = [wanted[env :: envs.num_envs] for env in range(envs.num_envs)]
+    max_steps = max_steps or (None if envs.max_episode_steps else MAX_STEPS)
+    played: list[list[Episode]] = [[] for _ in plans]
+    for finished in play(envs, policy, plans, seeds(envs.num_envs, seed), max_steps):
+        for episode in finished:
+            played[episode.env].append(episode)
+    ordered = [played[n % envs.num_envs][n // envs.num_envs] for n in range(len(wanted))]
+    if max_steps and (cut := sum(episode.length == max_steps for episode in ordered)):
+        warn(f"{cut} of {len(ordered)} episodes were cut at {max_steps:,} steps (see --eval-max-steps)")
+    return ordered
 
 
-def play(envs: SocketVectorEnv, policy: Policy, quotas: Sequence[int]) -> Iterator[list[Episode]]:
-    """After `async_reset`, step each env until it has met its quota. Yield, at every step, the episodes that ended.
+def play(
+    envs: SocketVectorEnv,
+    policy: Policy,
+    plans: Sequence[Sequence[Options]],
+    seeds: Sequence[int],
+    max_steps: int | None = None,
+) -> Iterator[list[Episode]]:
+    """Play each env's planned episodes. Yield, at every step, those that ended.
 
     An episode that a server's fault cuts short is played again.
     """
-    left = np.array(quotas)
-    totals, lengths, cuts = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), np.zeros(envs.num_envs, int)
-    stepping = np.zeros(envs.num_envs, bool)  # as opposed to resetting
-    objectives = envs.description.get("objectives", ())
+    count = envs.num_envs
+    totals, (lengths, cuts, done) = np.zeros(count), np.zeros((3, count), int)
+    left = np.array([len(plan) for plan in plans])
+    starting = np.ones(count, bool)  # as opposed to stepping
+
+    def reset(env: int, seed: int | None = None) -> None:
+        options = {**(plans[env][done[env]] or {}), "reset_mask": np.arange(count) == env}
+        envs.async_reset(seed=[seed] * count, options=options)
+        totals[env], lengths[env], starting[env] = 0, 0, True
+
+    for env in left.nonzero()[0].tolist():
+        reset(env, seeds[env])
     while left.any():
-        observations, rewards, terminated, truncated, info = envs.recv(envs.num_envs)
-        ids, ended = info["env_id"], terminated | truncated
+        observations, rewards, terminated, truncated, info = envs.recv(count)
+        ids = info["env_id"]
+        info["episode_start"], starting[ids] = starting[ids], False
         totals[ids] += rewards
-        lengths[ids] += stepping[ids]
-        stepping[ids] = ~ended
+        lengths[ids] += ~info["episode_start"]
+        ended = terminated | truncated | (lengths[ids] == max_steps)
         finished = []
-        for row in ended.nonzero()[0].tolist():
-            env = int(ids[row])
+        for row, env in zip(ended.nonzero()[0].tolist(), ids[ended].tolist(), strict=True):
             if "fault" in info and info["fault"][row]:
                 cuts[env] += 1
                 if cuts[env] == MAX_CUT_EPISODES:
                     raise ServerError(f"faults cut {MAX_CUT_EPISODES} episodes in a row short in env {env}")
             else:
-                metrics = episode_metrics(info, row)
-                if objectives and "success" in metrics and "objective" in info:
-                    metrics[f"success_{objectives[int(info['objective'][row])]}"] = metrics["success"]
-                finished.append(Episode(env, float(totals[env]), int(lengths[env]), metrics))
-                left[env], cuts[env] = left[env] - 1, 0
-            totals[env] = lengths[env] = 0
+                finished.append(Episode(env, float(totals[env]), int(lengths[env]), _metrics(envs, info, row)))
+                left[env], done[env], cuts[env] = left[env] - 1, done[env] + 1, 0
         yield finished
-        if (active := left[ids] > 0).any():
-            envs.send(take(policy(observations, info), active), ids[active])
+        if not ended.all():
+            envs.send(take(policy(observations, info), ~ended), ids[~ended])
+        for env in ids[ended & (left[ids] > 0)].tolist():
+            reset(env)
+
+
+def _metrics(envs: SocketVectorEnv, info: dict[str, Any], row: int) -> dict[str, float]:
+    metrics, objectives = episode_metrics(info, row), envs.description.get("objectives", ())
+    if objectives and "success" in metrics and "objective" in info:
+        metrics[f"success_{objectives[int(info['objective'][row])]}"] = metrics["success"]
+    return metrics
 
 
 def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:

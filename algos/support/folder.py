@@ -1,9 +1,8 @@
 """A run's folder. docs/runs.md lists what it holds."""
 
-import dataclasses
+import csv
 import fcntl
 import importlib.metadata
-import inspect
 import itertools
 import json
 import os
@@ -18,6 +17,7 @@ from ppomux.algos.support import checkpoint, ranks
 from ppomux.algos.support.files import write_atomically
 from ppomux.algos.support.options import RunArgs
 from ppomux.envs.registry import env_name, source_files
+from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
 
 RUNS = Path("runs")
@@ -37,19 +37,26 @@ class RunFolder:
         except BlockingIOError:
             os.close(self._lock)
             raise PpomuxError(f"{self.path} is in use by a run that is still going") from None
+        try:  # before the servers start, whose own trouble with a full disk would hide the cause
+            write_atomically(self.path / ".probe", bytes(1 << 16))
+            (self.path / ".probe").unlink()
+        except PpomuxError as error:
+            self.close()
+            raise PpomuxError(str(error).replace(str(self.path / ".probe"), f"into {self.path}")) from None
 
-    def record_setup(self, step: int) -> None:
+    def record_setup(self, step: int, algorithm_file: str) -> None:
         """Write the flags, versions and source in force. A resumed run adds its own beside the first."""
         suffix = f"-from-{step}" if self._args.resume else ""
         versions = {package.name: package.version for package in importlib.metadata.distributions()}
         versions = {"python": platform.python_version(), **dict(sorted(versions.items()))}
-        flags = dataclasses.asdict(self._args)
+        flags = plain(self._args, "args")
         for name, values in (("args", flags), (f"args-from-{step}", flags), (f"versions{suffix}", versions)):
             write_atomically(self.path / f"{name}.json", json.dumps(values, indent=2).encode() + b"\n")
         source = self.path / f"source{suffix}"
         source.mkdir(exist_ok=True)
-        for file in (Path(inspect.getfile(type(self._args))), *source_files(self._args.env_id)):
-            write_atomically(source / file.name, file.read_bytes())
+        files = [Path(algorithm_file).resolve(), *source_files(self._args.env_id)]
+        for name, file in _distinct_names([file for file in dict.fromkeys(files) if file.is_file()]).items():
+            write_atomically(source / name, file.read_bytes())
         if job := ranks.job_id():
             write_atomically(self.path / _JOB_FILE, job.encode())
 
@@ -73,6 +80,12 @@ class RunFolder:
             return checkpoint.load(self.path / "best.pt")["best_return"]
         except PpomuxError:  # none yet, or a damaged one that the next evaluation may replace
             return None
+
+    def last_evaluation(self, up_to: int) -> int:
+        """The step of the latest evaluation that is not past `up_to`, or 0."""
+        path = self.path / "evaluations.csv"
+        rows = csv.reader(path.read_text(errors="replace").splitlines() if path.exists() else [])
+        return max((int(row[0]) for row in rows if row and row[0].isdecimal() and int(row[0]) <= up_to), default=0)
 
     def add_evaluation(self, row: dict[str, float]) -> None:
         path = self.path / "evaluations.csv"
@@ -110,6 +123,15 @@ class RunFolder:
             break
         self._made_it = True
         return path
+
+
+def _distinct_names(files: list[Path]) -> dict[str, Path]:
+    """The first file of a name keeps it. A later one gets as many of its folders before it as it takes."""
+    names: dict[str, Path] = {}
+    for file in files:
+        longer = (".".join(file.parts[-depth:]) for depth in range(1, len(file.parts)))
+        names[next((name for name in longer if name not in names), f"{len(names)}.{file.name}")] = file
+    return names
 
 
 def _folder_of(file: Path) -> Path:

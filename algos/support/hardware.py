@@ -9,7 +9,7 @@ import torch
 
 from ppomux.algos.support import ranks
 from ppomux.net.errors import PpomuxError
-from ppomux.net.process import usable_cores
+from ppomux.net.process import set_batch_scheduling, usable_cores
 
 PARAMETERS_PER_THREAD = 100_000  # below this, a further thread costs an update more than it gives
 
@@ -52,6 +52,14 @@ def _set_affinity(cores: list[int]) -> None:
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cores)
+
+
+def make_way_for_servers(exits: contextlib.ExitStack) -> None:
+    """While it collects, the trainer keeps to one thread, and does not push a server off a core."""
+    set_batch_scheduling(0, True)
+    exits.callback(set_batch_scheduling, 0, False)
+    exits.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(1)
 
 
 def update_threads(agent: torch.nn.Module) -> int:

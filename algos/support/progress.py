@@ -7,6 +7,8 @@ import time
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from ppomux.algos.support.console import say
+
 LINE_SECONDS = 10.0
 
 
@@ -41,10 +43,3 @@ class Progress:
 
     def close(self) -> None:
         self._exits.close()
-
-
-def say(text: str) -> None:
-    """Print a line above the bar. A console that has gone away is no reason to end a run."""
-    with contextlib.suppress(OSError):
-        tqdm.write(text)
-        sys.stdout.flush()

@@ -1,7 +1,10 @@
 """Agreement between the processes that torchrun starts. In a single process, every function is free."""
 
 import contextlib
+import hashlib
 import os
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -26,14 +29,25 @@ def join() -> None:
     with _talking():
         store, my_rank, world_size = next(dist.rendezvous("env://"))
         # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-        store = dist.PrefixStore(_attempt(store, world_size), store)
+        store = dist.PrefixStore(_attempt(store, my_rank, world_size), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=my_rank, world_size=world_size)
 
 
-def _attempt(store: dist.Store, world_size: int) -> str:
-    """A name for this start of the job. Nodes count their restarts separately, so the ranks count their arrivals."""
-    return f"ppomux-attempt-{(store.add('ppomux-arrivals', 1) - 1) // world_size}"
+def _attempt(store: dist.Store, my_rank: int, world_size: int) -> str:
+    """A name for this start of the job, made of a new word from every rank.
+
+    Counting would not do: nodes count their restarts separately, and a rank may die before it is counted. A dead
+    rank's entry cannot have seen our word, so we wait until its successor has.
+    """
+    store.set(f"ppomux-word-{my_rank}", uuid.uuid4().hex)
+    while True:
+        words = store.multi_get([f"ppomux-word-{other}" for other in range(world_size)])
+        name = hashlib.sha256(b"".join(words)).hexdigest()
+        store.set(f"ppomux-seen-{my_rank}", name)
+        if set(store.multi_get([f"ppomux-seen-{other}" for other in range(world_size)])) == {name.encode()}:
+            return name
+        time.sleep(0.05)
 
 
 def leave() -> None:

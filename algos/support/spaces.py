@@ -1,39 +1,49 @@
-"""Between an env's nested spaces and a network's flat rows."""
+"""From what an env returns to a network's inputs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, MultiBinary
 
-from ppomux.envs.batches import Leaf, assemble, leaves, split
+from ppomux.algos.support.actions import NO_BOUND, ActionLayout
+from ppomux.algos.support.console import warn_once
+from ppomux.algos.support.pictures import Pictures
+from ppomux.algos.support.wiring import FORMAT_1, Wiring
+from ppomux.envs.batches import Leaf, choices, first_value, leaves, one_line, split
+from ppomux.envs.driver import CRITIC_INPUTS
 from ppomux.net.errors import PpomuxError
 
-
-def _choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    """For each choice that a discrete leaf holds: how many options it has, and the value of the first."""
-    if isinstance(leaf, Discrete):
-        return np.array([leaf.n]), np.array([leaf.start])
-    if isinstance(leaf, MultiDiscrete):
-        return leaf.nvec.ravel(), leaf.start.ravel()
-    return np.full(math.prod(leaf.shape), 2), np.zeros(math.prod(leaf.shape), np.int64)
+LARGEST = 1e15  # the square of a larger value, summed over a rollout, may overflow a float32
+WIDE = 10.0  # bounds within this need no scaling to start with
 
 
 def _leaf_size(leaf: Leaf) -> int:
-    return math.prod(leaf.shape) if isinstance(leaf, Box | MultiBinary) else int(_choices(leaf)[0].sum())
+    return math.prod(leaf.shape) if isinstance(leaf, Box | MultiBinary) else int(choices(leaf)[0].sum())
 
 
 def _flatten_leaf(leaf: Leaf, batch: np.ndarray) -> np.ndarray:
     rows = batch.reshape(len(batch), -1)
     if isinstance(leaf, Box | MultiBinary):
-        return rows.astype(np.float32, copy=False)
-    counts, starts = _choices(leaf)
-    one_hot = [
-        rows[:, n, None] == start + np.arange(count)
-        for n, (count, start) in enumerate(zip(counts, starts, strict=True))
-    ]
-    return np.concatenate(one_hot, axis=1, dtype=np.float32)
+        return as_float32(rows, "observation")
+    counts, starts = choices(leaf)
+    options = [start + np.arange(count) for count, start in zip(counts, starts, strict=True)]
+    one_hot = np.concatenate([rows[:, n, None] == values for n, values in enumerate(options)], axis=1, dtype=np.float32)
+    if one_hot.sum() < rows.size:
+        warn_once(f"an observation lies outside its space, {one_line(leaf)}, and the network sees it as no option")
+    return one_hot
+
+
+def as_float32(rows: np.ndarray, name: str) -> np.ndarray:
+    if rows.dtype.kind == "f" and rows.size and not float(np.abs(rows).max()) < LARGEST:
+        wrong = ~(np.abs(rows.astype(float)) < LARGEST)
+        row = np.argwhere(wrong)[0, 0]
+        raise PpomuxError(
+            f"the env's {first_value(name, rows[row, ...], wrong[row])}, and networks need values within ±{LARGEST:g}"
+        )
+    return rows.astype(np.float32, copy=False)
 
 
 def flat_size(space: gym.Space) -> int:
@@ -47,74 +57,75 @@ def flatten(space: gym.Space, batch: Any) -> np.ndarray:
     return np.hstack([_flatten_leaf(*pair) for pair in zip(leaves(space), split(space, batch), strict=True)])
 
 
-class ActionLayout:
-    """An action as one row: the values of its discrete choices first, then its continuous values."""
+def first_guess(parts: gym.Space | Sequence[Leaf]) -> tuple[np.ndarray, np.ndarray]:
+    """A mean and a spread for each flat value, until they are measured: its bounds' if those are wide, or 0 and 1."""
+    means, spreads = [np.empty(0)], [np.empty(0)]
+    for leaf in leaves(parts) if isinstance(parts, gym.Space) else parts:
+        mean, spread = np.zeros(_leaf_size(leaf)), np.ones(_leaf_size(leaf))
+        if isinstance(leaf, Box):
+            low, high = leaf.low.ravel().astype(float), leaf.high.ravel().astype(float)
+            reach = np.maximum(np.abs(low), np.abs(high))
+            wide = (reach > WIDE) & (reach < NO_BOUND) & (low < high)
+            mean[wide], spread[wide] = (low[wide] + high[wide]) / 2, (high[wide] - low[wide]) / 2
+        means.append(mean)
+        spreads.append(spread)
+    return np.concatenate(means), np.concatenate(spreads)
 
-    def __init__(self, space: gym.Space, *, allow_discrete: bool = True) -> None:
-        self._space, self._leaves = space, leaves(space)
-        boxes = [leaf for leaf in self._leaves if isinstance(leaf, Box)]
-        choices = [_choices(leaf) for leaf in self._leaves if not isinstance(leaf, Box)]
-        if choices and not allow_discrete:
-            raise PpomuxError(
-                f"this env has discrete actions, {one_line(space)}: use algos/ppo_hybrid.py (ppomux train-hybrid)"
-            )
-        if any(np.dtype(box.dtype).kind != "f" for box in boxes):
-            raise PpomuxError(f"unsupported action space {one_line(space)}: use MultiDiscrete for whole numbers")
-        self.options = [int(count) for counts, _ in choices for count in counts]  # of each choice
-        self.starts = [int(start) for _, starts in choices for start in starts]
-        self.low = np.concatenate([np.empty(0), *(box.low.ravel() for box in boxes)], dtype=np.float32)
-        self.high = np.concatenate([np.empty(0), *(box.high.ravel() for box in boxes)], dtype=np.float32)
-        self.size = len(self.options) + len(self.low)
 
-    def for_env(self, rows: np.ndarray) -> Any:
-        """A batch of the env's actions, with continuous values clipped to their bounds."""
-        count = len(self.options)
-        left = {False: rows[:, :count], True: np.minimum(np.maximum(rows[:, count:], self.low), self.high)}
-        parts = []
-        for leaf in self._leaves:
-            kind, shape = isinstance(leaf, Box), leaf.shape or ()
-            width = math.prod(shape)
-            parts.append(left[kind][:, :width].reshape(len(rows), *shape).astype(leaf.dtype, copy=False))
-            left[kind] = left[kind][:, width:]
-        return assemble(self._space, parts)
+def numbers(info: dict[str, Any], key: str) -> np.ndarray | int:
+    """An info entry that must be one number per env. It is 0 where it is missing."""
+    column = info.get(key, 0)
+    if isinstance(column, np.ndarray) and (column.ndim != 1 or column.dtype.kind not in "biuf"):
+        raise PpomuxError(f'info["{key}"] must be a number, got {column[info[f"_{key}"]][0]!r:.60}')
+    return column
+
+
+def critic_inputs(info: dict[str, Any], count: int, wiring: Wiring) -> np.ndarray:
+    """What the env tells the critic alone, [count, n]."""
+    blank = np.zeros((count, wiring.critic_inputs), np.float32)
+    if not wiring.critic_inputs:
+        return blank
+    rows, given = info.get(CRITIC_INPUTS, blank), info.get(f"_{CRITIC_INPUTS}", False) | info.get("fault", False)
+    if not np.all(given) or rows.dtype.kind not in "biuf" or rows.size != blank.size:
+        raise PpomuxError(f'info["{CRITIC_INPUTS}"] must hold {wiring.critic_inputs} numbers at every reset and step')
+    return as_float32(rows.reshape(blank.shape), CRITIC_INPUTS)
+
+
+def action_mask(info: dict[str, Any], count: int, actions: ActionLayout) -> np.ndarray:
+    """Which options are legal, [count, options]. All are, for an env that gives no mask."""
+    legal = np.ones((count, sum(actions.options)), bool)
+    if "action_mask" not in info:
+        return legal
+    given = info["_action_mask"]
+    if info["action_mask"].dtype == object:  # the server has put its objection in a mask's place
+        objections = [mask for mask in info["action_mask"] if isinstance(mask, str)]
+        raise PpomuxError(objections[0] if objections else "the envs' action masks differ in size")
+    masks = info["action_mask"].reshape(count, -1)
+    if masks.shape != legal.shape:
+        raise PpomuxError(f"action_mask has {masks.shape[1]} entries, but there are {legal.shape[1]} options")
+    return (masks != 0) | ~given[:, None]
 
 
 class HybridInputs:
-    """What `ppo_hybrid.py` reads from an env: a vector, an image, which options are legal, and the objective.
+    """What `ppo_hybrid.py` reads from an env: a vector, an image, which options are legal, and the objective."""
 
-    An image is a uint8 Box of three dimensions, channels first or last. Several of one size are stacked as channels.
-    """
-
-    def __init__(self, space: gym.Space, actions: ActionLayout, num_objectives: int) -> None:
-        self._space, self._leaves, self._num_objectives = space, leaves(space), num_objectives
-        self._mask_size = sum(actions.options)
-        self.vector_size = sum(_leaf_size(leaf) for leaf in self._leaves if not _is_image(leaf))
-        shapes = [
-            _channels_first(np.empty((0, *(leaf.shape or ())))).shape[1:] for leaf in self._leaves if _is_image(leaf)
-        ]
-        if len({shape[1:] for shape in shapes}) > 1:
-            raise PpomuxError(f"unsupported observation space: its images differ in size, {shapes}")
-        self.image_shape = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes else (0, 0, 0)
+    def __init__(self, space: gym.Space, actions: ActionLayout, num_objectives: int, wiring: Wiring = FORMAT_1) -> None:
+        self._space, self._actions, self._num_objectives = space, actions, num_objectives
+        self.pictures = Pictures(leaves(space), wiring)
+        self._vectors = {n: leaf for n, leaf in enumerate(leaves(space)) if n not in self.pictures.axes}
+        self.vector_guess = first_guess(list(self._vectors.values()))
+        self.vector_size, self.image_shape = len(self.vector_guess[0]), self.pictures.shape
 
     def read(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
-        pairs = list(zip(self._leaves, split(self._space, observations), strict=True))
-        count = len(pairs[0][1])
-        vectors = [_flatten_leaf(leaf, part) for leaf, part in pairs if not _is_image(leaf)]
-        images = [_channels_first(part) for leaf, part in pairs if _is_image(leaf)]
+        parts = split(self._space, observations)
+        count = len(parts[0])
+        vectors = [_flatten_leaf(leaf, parts[n]) for n, leaf in self._vectors.items()]
         return {
             "obs": np.concatenate(vectors, axis=1) if vectors else np.empty((count, 0), np.float32),
-            "image": np.concatenate(images, axis=1) if images else np.empty((count, 0, 0, 0), np.uint8),
-            "action_mask": self._mask(info, count),
+            "image": self.pictures.stack(parts, count),
+            "action_mask": action_mask(info, count, self._actions),
             "objective": self._objective(info, count),
         }
-
-    def _mask(self, info: dict[str, Any], count: int) -> np.ndarray:
-        if "action_mask" not in info:
-            return np.ones((count, self._mask_size), bool)
-        mask = info["action_mask"].reshape(count, -1)
-        if mask.shape[1] != self._mask_size:
-            raise PpomuxError(f"action_mask has {mask.shape[1]} entries, but there are {self._mask_size} options")
-        return (mask != 0) | ~info["_action_mask"][:, None]
 
     def _objective(self, info: dict[str, Any], count: int) -> np.ndarray:
         if self._num_objectives == 1 or "objective" not in info:
@@ -123,18 +134,3 @@ class HybridInputs:
         if objective.dtype.kind not in "iub" or objective.min() < 0 or objective.max() >= self._num_objectives:
             raise PpomuxError(f'info["objective"] must be from 0 to {self._num_objectives - 1}, got {objective}')
         return objective.astype(np.int64)
-
-
-def _is_image(leaf: Leaf) -> bool:
-    return isinstance(leaf, Box) and leaf.dtype == np.uint8 and len(leaf.shape) == 3
-
-
-def _channels_first(batch: np.ndarray) -> np.ndarray:
-    return batch.transpose(0, 3, 1, 2) if batch.shape[3] < batch.shape[1] else batch
-
-
-def one_line(space: gym.Space) -> str:
-    """A space's name for an error message."""
-    if isinstance(space, Box) and len(str(space)) > 60:
-        return f"Box({space.shape}, {space.dtype})"
-    return " ".join(str(space).split())[:200]

@@ -1,12 +1,15 @@
-"""Reasons to stop early: signals, and the memory limit."""
+"""Reasons to stop early, which are signals, failures and the memory limit, and the ranks' agreement on them."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from ppomux.algos.support import ranks
 from ppomux.net.errors import PpomuxError
 from ppomux.net.process import tree_memory
 
@@ -21,10 +24,12 @@ class Watch:
     """Signal handlers only take note, and `check` raises at a point where the weights are whole."""
 
     def __init__(self, memory_limit: int | None) -> None:
-        self.save_requested = False
-        self._signal: int | None = None
+        self.signal: int | None = None
+        self._save_requested = False
+        self._reason: Exception | None = None  # why this rank wants to stop
         self._memory_limit = memory_limit
         self._next_sample = 0.0
+        self._torchrun = os.getppid() if ranks.job_id() else None
         self._previous: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
@@ -32,8 +37,10 @@ class Watch:
                     self._previous[number] = signal.signal(number, self._note)
 
     def check(self) -> None:
-        if self._signal is not None:
-            raise Stop(f"Stopped by {signal.Signals(self._signal).name}")
+        if self.signal is not None:
+            raise Stop(f"Stopped by {signal.Signals(self.signal).name}")
+        if self._torchrun not in (None, os.getppid()):  # as after a SIGUSR1 that was meant for its ranks
+            raise Stop("Stopped because torchrun has died")
         if self._memory_limit and (began := time.monotonic()) >= self._next_sample:
             used = tree_memory(os.getpid())
             self._next_sample = began + max(0.25, 20 * (time.monotonic() - began))  # at most 5% of the time
@@ -42,12 +49,33 @@ class Watch:
                     f"the run uses {used >> 20} MiB, near its --memory-limit of {self._memory_limit >> 20} MiB"
                 )
 
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Hold back a reason to stop until `agree`, where the other ranks can hear of it."""
+        try:
+            yield
+        except (Stop, PpomuxError) as reason:
+            self._reason = self._reason or reason
+
+    def agree(self) -> None:
+        """Stop if any rank has a reason to. Pass any rank's request for a save on to rank 0."""
+        passed_on = ranks.rank() > 0 and self.take_save_request()
+        reasons, requests = zip(*ranks.gather((self._reason, passed_on)), strict=True)
+        if ranks.rank() == 0 and any(requests):
+            self._save_requested = True
+        if any(reasons):
+            raise max(filter(None, reasons), key=lambda reason: isinstance(reason, PpomuxError))
+
+    def take_save_request(self) -> bool:
+        requested, self._save_requested = self._save_requested, False
+        return requested
+
     def close(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGUSR1:
-            self.save_requested = True
+            self._save_requested = True
         else:
-            self._signal = number
+            self.signal = number

@@ -1,14 +1,13 @@
-"""The entry point of the servers that a vector env starts: `python -m ppomux.envs.remote ENV_ID KWARGS_AS_JSON`."""
+"""The entry point of the servers that a vector env starts. Its one argument is a `Recipe`'s fields, encoded."""
 
 import faulthandler
-import json
-import signal
 import sys
 
-from ppomux.envs.remote.server import serve, session_maker
+from ppomux.envs import values
+from ppomux.envs.remote.recipe import Recipe
+from ppomux.envs.remote.server import Server
 from ppomux.net.process import inherited_listener
 
 if __name__ == "__main__":
     faulthandler.enable()  # a crash in a simulator's native code leaves its stack in the log
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    serve(inherited_listener(), session_maker(sys.argv[1], json.loads(sys.argv[2])))
+    Server(Recipe(**values.decode(sys.argv[1])), own=True).serve(inherited_listener())

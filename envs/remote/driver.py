@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ppomux.envs import values
 from ppomux.envs.driver import Driver, Info, Results, SimulatorError
 from ppomux.envs.remote import wire
 from ppomux.envs.spaces_json import space_from_json
@@ -17,13 +18,15 @@ _RESERVED = {"env_id", "fault", "episode"}  # info keys that belong to the vecto
 
 
 class RemoteDriver(Driver):
-    greeting = wire.GREETING
-    refusal_hint = " (is it `ppomux serve` for a Gymnasium env? A RoboCup server needs a robot task as --env-id)"
     max_frame = wire.MAX_FRAME
     timeout = 60.0
+    stop_grace = 10.0
 
-    def __init__(self, env_name: str, num_envs: int, action_repeat: int) -> None:
-        self._env_name = env_name
+    def __init__(
+        self, env_name: str, num_envs: int, action_repeat: int, first_index: int | None = None, seed: int | None = None
+    ) -> None:
+        """`first_index` is the first env's number, if the servers are ours. `seed` is for making the envs there."""
+        self._env_name, self._first_index, self._seed = env_name, first_index, seed
         self._step_head = wire.STEP_HEAD.pack(wire.STEP, action_repeat)
         self._action_repeat = action_repeat
         self._hello: dict[str, Any] = {}
@@ -31,12 +34,29 @@ class RemoteDriver(Driver):
         self._heads = [b""] * num_envs
         self._observations = [b""] * num_envs
         self._infos: list[Info] = [{} for _ in range(num_envs)]
+        self._takes_calls = [False] * num_envs
+        self._settings: list[dict[str, bytes]] = [{} for _ in range(num_envs)]  # what `set_attr` has sent each env
+        self._remade = [False] * num_envs  # and so without those settings
+
+    def greeting(self, env: int) -> bytes:
+        if self._first_index is None:
+            return wire.GREETING
+        number = self._first_index + env
+        seed = None if self._seed is None else int(np.random.SeedSequence([self._seed, number]).generate_state(1)[0])
+        return wire.GREETING + json.dumps({"number": number, "seed": seed}).encode()
+
+    def takes_trunks(self, answer: bytes | None) -> bool:
+        return answer is None or wire.parse_json(wire.check_greeting(answer)).get("trunks") is True
+
+    def hint(self, reason: str) -> str:
+        return " (is it `ppomux serve` for a Gymnasium env? A RoboCup server needs a robot task as --env-id)"
 
     def welcome(self, env: int, answer: bytes) -> None:
         _raise_if_bad_news(env, answer)
         hello = wire.parse_json(wire.check_greeting(answer))
         if hello.get("env_id") != self._env_name:
             raise ProtocolError(f"serves {hello.get('env_id')}, not {self._env_name}")
+        self._takes_calls[env], self._remade[env] = hello.get("calls") is True, True
         if not self._hello:
             self._adopt(hello)
         elif hello != self._hello:
@@ -49,12 +69,17 @@ class RemoteDriver(Driver):
         if seed is not None and not 0 <= seed < 1 << 64:
             raise ValueError(f"seeds run from 0 to 2**64 - 1, got {seed}")
         text = json.dumps(options, default=_plain).encode() if options else b""
-        return [wire.RESET_HEAD.pack(wire.RESET, seed is not None, seed or 0) + text]
+        settings = self._settings[env].values() if self._remade[env] else ()
+        return [*settings, wire.RESET_HEAD.pack(wire.RESET, seed is not None, seed or 0) + text]
 
     def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
         return [self._step_head + action for action in self._action_layout.pack_batch(actions, len(ids))]
 
-    def read(self, env: int, answer: bytes, *, reset: bool) -> None:
+    def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
+        self.read_step(env, answers[-1])
+        self._remade[env] = False
+
+    def read_step(self, env: int, answer: bytes) -> None:
         start = wire.OUTCOME_HEAD.size
         end = start + self._observation_layout.size
         if answer[:1] != wire.OUTCOME or len(answer) < end:
@@ -94,15 +119,35 @@ class RemoteDriver(Driver):
                 return np.frombuffer(answer, np.uint8, offset=start).reshape(height, width, 3).copy()
         raise ProtocolError(f"the server of env {env} sent something that is not a picture")
 
+    def call_message(self, env: int, request: Info) -> bytes:
+        if not self._takes_calls[env]:
+            raise PpomuxError(f"the server of env {env} takes no calls: start it with ppomux serve --allow-calls")
+        return wire.CALL + values.encode(request, "an argument")
+
+    def call_result(self, env: int, request: Info, answer: bytes) -> Any:
+        _raise_if_bad_news(env, answer)
+        match values.decode(answer.removeprefix(wire.CALL)):
+            case {"result": result}:
+                if "set" in request:
+                    self._settings[env][request["set"]] = self.call_message(env, request)
+                return result
+            case {"missing": text}:
+                raise AttributeError(text)
+            case {"error": text}:
+                raise SimulatorError(f"the call failed in env {env}:\n{text}")
+        raise ProtocolError(f"the server of env {env} sent something that is not a call's result")
+
     def _adopt(self, hello: dict[str, Any]) -> None:
         self.observation_space = space_from_json(hello.get("observation_space"))
         self.action_space = space_from_json(hello.get("action_space"))
-        self._observation_layout = wire.Layout(self.observation_space)
-        self._action_layout = wire.Layout(self.action_space)
+        self._observation_layout = wire.Layout(self.observation_space, "observation")
+        self._action_layout = wire.Layout(self.action_space, "action")
         fps, objectives = hello.get("render_fps") or 30, hello.get("objectives") or []
         if not isinstance(fps, int | float) or not isinstance(objectives, list):
             raise ProtocolError("must announce render_fps as a number and objectives as a list of names")
         self.description = {"render_fps": fps / self._action_repeat, "objectives": list(map(str, objectives))}
+        if isinstance(limit := hello.get("max_episode_steps"), int) and limit > 0:
+            self.max_episode_steps = math.ceil(limit / self._action_repeat)
         self._hello = hello
 
 
@@ -125,14 +170,14 @@ def _batch_infos(infos: list[Info]) -> Info:
     batch: Info = {}
     for key in sorted(set().union(*infos) - _RESERVED):
         present = np.array([key in info for info in infos])
-        values = [info[key] for info in infos if key in info]
+        items = [info[key] for info in infos if key in info]
         try:
-            column = np.array(values)
+            column = np.array(items)
         except ValueError:  # the envs sent different shapes
             column = np.array(None)
         if column.dtype.kind in "OU":
             batch[key] = np.full(len(infos), None, object)
-            column = np.fromiter(values, object)
+            column = np.fromiter(items, object)
         else:
             batch[key] = np.zeros((len(infos), *column.shape[1:]), column.dtype)
         batch[key][present], batch[f"_{key}"] = column, present

@@ -9,15 +9,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppomux.envs.batches import assemble, leaves, split
-from ppomux.net.errors import ProtocolError
+from ppomux.envs.batches import assemble, first_value, leaf_names, leaves, split
+from ppomux.net.errors import PpomuxError, ProtocolError
 
 VERSION = 1
 MAX_FRAME = 1 << 26  # 64 MiB
 
 # A message begins with a mark that says what it is.
-HELLO, RESET, STEP, PICTURE = b"H", b"R", b"S", b"P"  # requests; the first and the last are also answers
-OUTCOME = b"O"
+HELLO, PICTURE, CALL = b"H", b"P", b"C"  # requests, and their answers
+RESET, STEP, OUTCOME = b"R", b"S", b"O"  # two more requests, and the answer to both
 # These answers end a run, so their marks are too long for garbage to hit by chance.
 EXCEPTION, REFUSAL = b"Exception:", b"Refused:"
 
@@ -55,43 +55,62 @@ def parse_json(text: bytes) -> dict[str, Any]:
 class Layout:
     """How a space's values lie on the wire: its leaves one after another, in C order, little-endian, unpadded."""
 
-    def __init__(self, space: gym.Space) -> None:
-        self.space = space
-        self._parts = [(np.dtype(leaf.dtype).newbyteorder("<"), leaf.shape or ()) for leaf in leaves(space)]
+    def __init__(self, space: gym.Space, name: str) -> None:
+        self.space, self._leaves, self._names = space, leaves(space), leaf_names(space, name)
+        self._parts = [(np.dtype(leaf.dtype).newbyteorder("<"), leaf.shape or ()) for leaf in self._leaves]
         self._record = np.dtype([(f"f{n}", dtype, shape) for n, (dtype, shape) in enumerate(self._parts)])
         self._fields = self._record.names or ()
         self.size = self._record.itemsize
         if not 0 < self.size < MAX_FRAME:
             raise ProtocolError(f"has a space whose values take {self.size} bytes (the limit is {MAX_FRAME})")
         offsets = np.cumsum([0, *(dtype.itemsize * math.prod(shape) for dtype, shape in self._parts)]).tolist()
-        self._floats = [
-            (d, math.prod(s), at) for (d, s), at in zip(self._parts, offsets, strict=False) if d.kind == "f"
-        ]
+        self._floats = [(n, math.prod(s), offsets[n]) for n, (d, s) in enumerate(self._parts) if d.kind == "f"]
 
     def pack(self, value: Any) -> bytes:
-        data = b""
-        for (dtype, shape), part in zip(self._parts, split(self.space, value), strict=True):
-            array = np.asarray(part, dtype)
-            if array.shape != shape:
-                raise ValueError(f"a value of shape {array.shape} does not fit its space, which has shape {shape}")
-            data += array.tobytes()
-        return data
+        try:
+            parts = split(self.space, value)
+        except (IndexError, KeyError, TypeError, ValueError):
+            raise PpomuxError(f"the env gave {value!r:.80}, which lacks the parts of its space") from None
+        return b"".join([self._cast(n, part, (), PpomuxError).tobytes() for n, part in enumerate(parts)])
 
     def pack_batch(self, batch: Any, count: int) -> list[bytes]:
         records = np.empty(count, self._record)
-        for field, (_, shape), part in zip(self._fields, self._parts, split(self.space, batch), strict=True):
-            if np.shape(part) != (count, *shape):
-                raise ValueError(f"expected actions of shape {(count, *shape)}, got {np.shape(part)}")
-            records[field] = part
+        for n, (field, part) in enumerate(zip(self._fields, split(self.space, batch), strict=True)):
+            records[field] = self._cast(n, part, (count,), ValueError)
         data = records.tobytes()
         return [data[start : start + self.size] for start in range(0, len(data), self.size)]
+
+    def _cast(self, leaf: int, value: Any, batch: tuple[int, ...], error: type[Exception]) -> np.ndarray:
+        """The value in its leaf's dtype. Floats may round, but a whole-number type must hold it exactly."""
+        (dtype, shape), name, array = self._parts[leaf], self._names[leaf], np.asarray(value)
+        if array.shape != batch + shape:
+            raise error(f"{name} has shape {array.shape}, but its space asks for {batch + shape}")
+        if array.dtype == dtype:
+            return array
+        if array.dtype.kind not in "biuf":
+            raise error(f"{name} is {value!r:.60}, but its space asks for numbers")
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = array.astype(dtype)
+        if dtype.kind != "f" and (changed := cast != array).any():
+            raise error(f"{first_value(name, array, changed)}, which its space's dtype {dtype.name} cannot hold")
+        return cast
 
     def check(self, data: bytes) -> None:
         if len(data) != self.size:
             raise ProtocolError(f"sent {len(data)} bytes for a value that takes {self.size}")
-        for dtype, count, offset in self._floats:
-            if np.count_nonzero(np.isfinite(np.frombuffer(data, dtype, count, offset))) < count:
-                raise ProtocolError("sent NaN or infinity")
+        for leaf, count, offset in self._floats:
+            array = np.frombuffer(data, self._parts[leaf][0], count, offset)
+            if np.count_nonzero(np.isfinite(array)) < count:
+                self._reject(leaf, array.reshape(self._parts[leaf][1]))
+
+    def _reject(self, leaf: int, array: np.ndarray) -> None:
+        box: Any = self._leaves[leaf]
+        # An infinity at the open end of a range is a reading, such as "nothing in sight", and would only come again.
+        reading = np.isinf(array) & ((array == box.low) | (array == box.high)) & (box.low != -box.high)
+        if reading.any():
+            advice = "a network cannot take that, so give the largest value that it can otherwise have"
+            raise PpomuxError(f"{first_value(self._names[leaf], array, reading)}: {advice}")
+        raise ProtocolError(f"sent NaN or infinity: {first_value(self._names[leaf], array, ~np.isfinite(array))}")
 
     def unpack(self, data: bytes) -> Any:
         self.check(data)

@@ -34,11 +34,16 @@ def parse_percept(message: bytes) -> list[float]:
 
 
 class MotorEncoder:
-    """Writes position commands for all motors, with gains that are formatted once."""
+    """Writes position commands for all motors, with gains that are formatted only when they change."""
 
     def __init__(self, kp: np.ndarray, kd: np.ndarray) -> None:
-        commands = (f"({name} %.3f 0 {p:g} {d:g} 0)" for name, p, d in zip(MOTORS, kp, kd, strict=True))
-        self._template = "".join(commands).encode()
+        self._gains = b""
+        self.set_gains(kp, kd)
+
+    def set_gains(self, kp: np.ndarray, kd: np.ndarray) -> None:
+        if (gains := kp.tobytes() + kd.tobytes()) != self._gains:
+            commands = (f"({name} %.3f 0 {p:g} {d:g} 0)" for name, p, d in zip(MOTORS, kp, kd, strict=True))
+            self._gains, self._template = gains, "".join(commands).encode()
 
     def __call__(self, targets: np.ndarray) -> list[bytes]:
         """One message per row of target angles, which are in radians."""

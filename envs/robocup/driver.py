@@ -1,101 +1,149 @@
 """Runs a `Task` over the `rcssservermj` protocol."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppomux.envs.driver import Driver, Info, Results
+from ppomux.envs.driver import CRITIC_INPUTS, Driver, Info, Results
 from ppomux.envs.robocup import codec
-from ppomux.envs.robocup.t1 import CYCLE, SENSOR_VALUES, WIRE_TO_SI, Percept
-from ppomux.envs.robocup.task import Task
+from ppomux.envs.robocup.checks import checked, weighted_terms
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SENSOR_VALUES, WIRE_TO_SI, Percept
+from ppomux.envs.robocup.task import Task, per_joint
+from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.pool import UNASKED
 
 if TYPE_CHECKING:
     from ppomux.envs.robocup.camera import Camera
 
-# Robots start in the left half, well clear of the ball at the origin and of the goal.
+# Robots start in their own half, well clear of the ball at the origin and of the goal.
 BEAM_LOW, BEAM_HIGH = (-16.0, -8.0, -math.pi), (-8.0, 8.0, math.pi)
 MAX_RESET_CYCLES = 250  # a reset is sent in one piece, and the fast server takes only so many messages at once
+MAX_JUMP = 1.0  # metres in one cycle. More is no motion: MuJoCo has given up and reset the world, or a referee acted
+
+logger = logging.getLogger("ppomux")
 
 
 class RobotDriver(Driver):
-    greeting = codec.INIT
     # A stock server dies if `init` comes before its first physics step, yet it accepts connections before then.
     greeting_delay = 1.0
-    refusal_hint = " (is it a RoboCup server? An official one takes only one env)"
     max_frame = codec.MAX_FRAME
     timeout = 10.0
+    stop_grace = 2.0
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, reward_weights: Mapping[str, float] | None = None) -> None:
+        """`reward_weights` override the task's own, whatever it does with those."""
         self.task = task
         self.observation_space, self.action_space = task.observation_space, task.action_space
-        self.description = {"render_fps": 1 / CYCLE, **task.describe()}
+        self.description = plain({"render_fps": 1 / CYCLE, **task.describe()}, f"{type(task).__name__}.describe()")
+        self.max_episode_steps = task.max_episode_steps
+        self._weights = dict(reward_weights or {})
+        if unknown := self._weights.keys() - task.weights.keys():
+            raise PpomuxError(f"there is no reward term {min(unknown)!r}: choose from {', '.join(task.weights)}")
         num_envs = len(task.steps)
-        self._encode = codec.MotorEncoder(task.kp, task.kd)
-        self._weights = np.array(list(task.weights.values()))[:, None]
-        self._term_keys = [(f"reward_{name}", f"_reward_{name}") for name in task.weights]
+        self._encoder = codec.MotorEncoder(per_joint(task, "kp"), per_joint(task, "kd"))
         self._sensors = np.zeros((num_envs, SENSOR_VALUES))  # the last good percepts, in the wire's units
         self._beams = np.zeros((num_envs, 3))
         self._options: list[Info] = [{}] * num_envs
+        self._limits = np.zeros(num_envs, np.int64)  # steps, where a reset's options replace the task's limit
         self._camera: Camera | None = None
+        self._warned_of_timing = False
+
+    def greeting(self, env: int) -> bytes:
+        return codec.INIT
+
+    def takes_trunks(self, answer: bytes | None) -> bool:
+        return False
+
+    def hint(self, reason: str) -> str:
+        if reason == UNASKED:
+            return " (it runs in real time: start it with --no-realtime, so that it waits for the trainer)"
+        return " (is it a RoboCup server? An official one takes only one env)"
 
     def welcome(self, env: int, answer: bytes) -> None:
         codec.parse_percept(answer)
 
     def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
+        task = self.task
         if seed is not None:
-            self.task.rngs[env] = np.random.default_rng([seed, env])  # so that runs with seeds 0 and 1 share nothing
-        rng = self.task.rngs[env]
+            task.rngs[env] = np.random.default_rng([seed, env])  # so that runs with seeds 0 and 1 share nothing
         self._options[env] = options or {}
-        self._beams[env] = rng.uniform(BEAM_LOW, BEAM_HIGH)
-        messages = self._encode(self.task.reset_targets(rng))
-        if not self.task.beam_cycles < len(messages) <= MAX_RESET_CYCLES:
+        self._limits[env] = self._options[env].get("max_episode_steps", 0)
+        self._beams[env] = task.rngs[env].uniform(BEAM_LOW, BEAM_HIGH)
+        targets = task.reset_targets(task.rngs[env])
+        if not task.beam_cycles < len(targets) <= MAX_RESET_CYCLES:
             raise PpomuxError(f"a task's reset must outlast its beam and take at most {MAX_RESET_CYCLES} cycles")
+        messages = self._encode(checked(task, "reset_targets", targets, (len(targets), JOINTS)))
         # Even the first message commands every motor: the official server leaves them uninitialised after a join.
         beam = codec.beam(*self._beams[env])
-        messages[: self.task.beam_cycles] = [beam + message for message in messages[: self.task.beam_cycles]]
+        messages[: task.beam_cycles] = [beam + message for message in messages[: task.beam_cycles]]
         return messages
 
     def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
-        actions = np.asarray(actions, np.float64)
-        if actions.shape != (len(ids), self.task.action_size):
-            raise ValueError(f"expected actions of shape {(len(ids), self.task.action_size)}, got {actions.shape}")
+        task, actions = self.task, np.asarray(actions, np.float64)
+        if actions.shape != (len(ids), task.action_size):
+            raise ValueError(f"expected actions of shape {(len(ids), task.action_size)}, got {actions.shape}")
         if math.isnan(actions.sum()):
             raise ValueError("the actions contain NaN")
-        return self._encode(self.task.targets(ids, _clip(actions, self.task.action_limit)))
+        targets = task.targets(ids, _clip(actions, task.action_limit))
+        return self._encode(checked(task, "targets", targets, (len(ids), JOINTS)))
 
-    def read(self, env: int, answer: bytes, *, reset: bool) -> None:
-        values = codec.parse_percept(answer)
-        if reset and math.dist(values[4:6], self._beams[env, :2]) > 1.0:
+    def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
+        def away(answer: bytes) -> float:
+            x, y = codec.parse_percept(answer)[4:6]
+            return math.dist((-abs(x), y), self._beams[env, :2])  # the right-hand team is beamed to +x
+
+        # With match timing the beam shows in the second answer. By the last one the robot may have gone anywhere.
+        if self.task.beam_cycles and away(answers[1]) > 0.2:
             raise ProtocolError("ignored the beam, which works only before kick-off")
+        if not self._sensors[env].any() and away(answers[0]) < 0.01 and not self._warned_of_timing:
+            self._warned_of_timing = True
+            logger.warning(
+                "warning: the server of env %d runs with --sequential, and so without a match's cycle of delay. "
+                "A policy trained there will not suit a match",
+                env,
+            )
+        self._sensors[env] = codec.parse_percept(answers[-1])
+        self.task.steps[env] = 0
+        self.task.begin(env, self._percept([env]), self._options[env])
+
+    def read_step(self, env: int, answer: bytes) -> None:
+        values = codec.parse_percept(answer)
+        if (jump := math.dist(values[4:7], self._sensors[env, 4:7])) > MAX_JUMP:
+            raise ProtocolError(f"moved the robot {jump:.1f} m in a cycle: its physics diverged, or a referee acted")
         self._sensors[env] = values
-        if reset:
-            self.task.steps[env] = 0
-            self.task.begin(env, self._percept([env]), self._options[env])
 
     def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
         task, count = self.task, len(ids)
         percept = self._percept(ids)
         rewards, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
         info: Info = {}
-        if moved := np.count_nonzero(stepped):
-            rows = slice(None) if moved == count else stepped
+        if moved := int(np.count_nonzero(stepped)):
+            rows, their_percept = (slice(None), percept) if moved == count else (stepped, percept[stepped])
             movers = ids[rows]
             task.steps[movers] += 1
-            terms, terminated[rows] = task.advance(movers, percept if moved == count else percept[stepped])
-            weighted = np.zeros((len(task.weights), count))
-            weighted[:, rows] = self._weights * np.array([terms[name] for name in task.weights])
+            terms, terminated[rows] = task.advance(movers, their_percept)
+            weights = task.weights | self._weights
+            weighted = np.zeros((len(weights), count))
+            weighted[:, rows] = weighted_terms(task, terms, weights, moved)
             rewards[rows] = task.reward(weighted.sum(0)[rows], terminated[rows])
-            truncated[rows] = task.steps[movers] >= task.max_episode_steps
-            for (key, mask_key), term in zip(self._term_keys, weighted, strict=True):
-                info[key], info[mask_key] = term, stepped.copy()
+            checked(task, "reward", rewards, (count,))
+            limits = np.where(self._limits[movers], self._limits[movers], task.max_episode_steps)
+            truncated[rows] = (task.steps[movers] >= limits) | task.should_truncate(movers, their_percept)
+            for name, term, present in zip(weights, weighted, stepped[None].repeat(len(weights), 0), strict=True):
+                info[f"reward_{name}"], info[f"_reward_{name}"] = term, present
             for row in (terminated | truncated).nonzero()[0]:
                 for name, value in task.metrics(int(ids[row]), bool(terminated[row])).items():
                     info.setdefault(f"metric_{name}", np.zeros(count))[row] = value
                     info.setdefault(f"_metric_{name}", np.zeros(count, bool))[row] = True
+        if (extra := task.critic_inputs(ids, percept)) is not None:
+            info[CRITIC_INPUTS] = checked(task, "critic_inputs", np.array(extra), (count, np.shape(extra)[-1]))
+            info[f"_{CRITIC_INPUTS}"] = np.ones(count, bool)
         observations = _clip(task.observe(ids, percept), task.observation_limit).astype(np.float32, copy=False)
+        checked(task, "observe", observations, (count, *task.observation_space.shape))
         return observations, rewards, terminated, truncated, info
 
     def render_message(self) -> None:
@@ -108,9 +156,16 @@ class RobotDriver(Driver):
             self._camera = Camera()
         return self._camera.picture(self._percept([env]))
 
+    def set_progress(self, share: float) -> None:
+        self.task.training_progress = share
+
     def close(self) -> None:
         if self._camera:
             self._camera.close()
+
+    def _encode(self, targets: np.ndarray) -> list[bytes]:
+        self._encoder.set_gains(per_joint(self.task, "kp"), per_joint(self.task, "kd"))
+        return self._encoder(targets)
 
     def _percept(self, ids: np.ndarray | list[int]) -> Percept:
         return Percept(self._sensors[ids] * WIRE_TO_SI)

@@ -28,6 +28,11 @@ _FORMS[..., 3] = np.diag([1, 1, -1, -1])  # the torso's x axis along the field's
 _FORMS[0, 3, 4], _FORMS[1, 2, 4] = 2, 2  # ... and along the field's y
 
 
+def wrap(angle: np.ndarray) -> np.ndarray:
+    """The same angle, between −π and π."""
+    return (angle + np.pi) % (2 * np.pi) - np.pi
+
+
 class Percept:
     """What a batch of robots sense, one row each, in metres, radians and seconds."""
 

@@ -7,6 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
+from ppomux.envs.trials import Trials
+from ppomux.net.errors import PpomuxError
 
 
 class Task(ABC):
@@ -17,21 +19,26 @@ class Task(ABC):
     """
 
     defaults: ClassVar[dict[str, Any]] = {}  # tuned values for the trainer's flags
-    weights: ClassVar[dict[str, float]]  # of the reward terms
+    weights: dict[str, float]  # of the reward terms
     observation_layout: ClassVar[dict[str, int]]  # the name and width of each part, in order
     observation_limit: ClassVar[float] = np.inf
     action_size: ClassVar[int]
     action_limit: ClassVar[float]
     action_scale: ClassVar[float]
-    kp: ClassVar[np.ndarray]
-    kd: ClassVar[np.ndarray]
+    kp: np.ndarray | float  # one for all joints, or one each. A task may change its gains and weights at any time
+    kd: np.ndarray | float
     nominal_pose: ClassVar[np.ndarray] = np.zeros(JOINTS)
     beam_cycles: ClassVar[int] = 1  # how many of the reset's first cycles also beam the robot
     max_episode_steps = 1000
+    eval_trials: ClassVar[Trials | None] = None  # the table that `ppomux eval` prints
+    takes_command: ClassVar[bool] = False  # whether a reset's `options["command"]` steers the episode
+    training_progress = 1.0  # the share of training that is done, for a curriculum; 1 in evaluations
 
     def __init__(self, num_envs: int) -> None:
         self.rngs = [np.random.default_rng() for _ in range(num_envs)]  # seeded by the env's reset
         self.steps = np.zeros(num_envs, np.int64)  # taken in this episode
+        if isinstance(getattr(type(self), "weights", None), dict):
+            self.weights = dict(self.weights)  # a copy, so that changing it affects no other env
         size = sum(self.observation_layout.values())
         self.observation_space = gym.spaces.Box(-self.observation_limit, self.observation_limit, (size,), np.float32)
         self.action_space = gym.spaces.Box(-self.action_limit, self.action_limit, (self.action_size,), np.float32)
@@ -60,6 +67,14 @@ class Task(ABC):
         """The reward, given the sum of the weighted terms."""
         return total
 
+    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray | bool:
+        """Which episodes end after this step without having failed. Their future reward still counts in training."""
+        return False
+
+    def critic_inputs(self, ids: np.ndarray, percept: Percept) -> np.ndarray | None:
+        """Values that help to judge a state, [robots, n]. The critic sees them; the actor and exports never do."""
+        return None
+
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
         """Figures about an episode that has just ended, for TensorBoard and `ppomux eval`."""
         return {"fell": terminated}
@@ -70,8 +85,16 @@ class Task(ABC):
             "cycle_seconds": CYCLE,
             "observation_layout": self.observation_layout,
             "joint_order": list(MOTORS),
-            "kp": self.kp.tolist(),
-            "kd": self.kd.tolist(),
-            "nominal_pose": self.nominal_pose.tolist(),
+            "kp": per_joint(self, "kp").tolist(),
+            "kd": per_joint(self, "kd").tolist(),
+            "nominal_pose": np.asarray(self.nominal_pose).tolist(),
             "action_scale": self.action_scale,
         }
+
+
+def per_joint(task: Task, name: str) -> np.ndarray:
+    """One of the task's gains, as 23 numbers."""
+    values = np.asarray(getattr(task, name), float)
+    if values.shape not in ((), (JOINTS,)):
+        raise PpomuxError(f"{type(task).__name__}.{name} must be one number or {JOINTS}, not of shape {values.shape}")
+    return values if values.ndim else np.full(JOINTS, values)

@@ -4,14 +4,14 @@ import importlib
 import importlib.metadata
 import sys
 
-import tyro
-
+from ppomux.algos.support import command_line, flags
 from ppomux.algos.support.failure import plain_errors
 
 # Modules are imported on demand, so that `serve` runs without torch.
 COMMANDS = {
     "train": ("ppomux.algos.ppo_continuous", "train a policy for continuous actions"),
     "train-hybrid": ("ppomux.algos.ppo_hybrid", "train a policy for discrete or mixed actions"),
+    "train-recurrent": ("ppomux.algos.ppo_recurrent", "train a policy with memory"),
     "eval": ("ppomux.commands.evaluate", "measure a policy, or a baseline"),
     "play": ("ppomux.commands.play", "watch a policy, or record a video of it"),
     "export": ("ppomux.commands.export", "write a policy as ONNX or as NumPy arrays"),
@@ -21,8 +21,8 @@ COMMANDS = {
 USAGE = "\n".join(
     [
         "usage: ppomux COMMAND [FLAGS]\n",
-        *(f"  {name:<14}{summary}" for name, (_, summary) in COMMANDS.items()),
-        "\nppomux COMMAND --help lists a command's flags.",
+        *(f"  {name:<17}{summary}" for name, (_, summary) in COMMANDS.items()),
+        "\nppomux COMMAND --help lists a command's flags. The training commands also take --algorithm FILE.py.",
     ]
 )
 
@@ -37,12 +37,19 @@ def main() -> None:
         sys.exit(f"error: unknown command {name!r}: choose from {', '.join(COMMANDS)}")
     else:
         with plain_errors():
-            module = importlib.import_module(COMMANDS[name][0])
-            if name.startswith("train"):
-                module.launch(module.Args, module.main, argv, f"ppomux {name}")
-            else:
-                module.main(tyro.cli(module.Options, args=argv, prog=f"ppomux {name}"))
+            (_train if name.startswith("train") else _other)(name, argv)
 
 
-if __name__ == "__main__":
-    main()
+def _train(name: str, argv: list[str]) -> None:
+    from ppomux.algos.support import launch, origin
+
+    found, argv = command_line.scout(argv, ["algorithm"])
+    module = origin.load_algorithm(found.get("algorithm", COMMANDS[name][0].rpartition(".")[2]))
+    launch.launch(module.Args, module.main, argv, f"ppomux {name}")
+
+
+def _other(name: str, argv: list[str]) -> None:
+    module = importlib.import_module(COMMANDS[name][0])
+    options = command_line.read(module.Options, argv, f"ppomux {name}")
+    flags.check(options)
+    module.main(options)

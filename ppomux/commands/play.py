@@ -8,13 +8,12 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from ppomux.algos.support.evaluation import play
+from ppomux.algos.support.flags import FilePath, Finite, Positive
 from ppomux.commands import video
 from ppomux.commands.subject import Subject, SubjectOptions
-from ppomux.envs import PpomuxError, SocketVectorEnv, Walk
-from ppomux.envs.registry import robot_task
+from ppomux.envs import PpomuxError, SocketVectorEnv
 
 VIDEO_SECONDS = 10.0
 
@@ -23,24 +22,20 @@ VIDEO_SECONDS = 10.0
 class Options(SubjectOptions):
     """Watch a policy in real time: a robot in the official server's viewer, any other env in its own window."""
 
-    speed: float = 1.0
+    speed: Positive = 1.0
     """2 is twice as fast as real time"""
-    seconds: float | None = None
+    seconds: Positive | None = None
     """simulated time to play (if None: until Ctrl-C, or 10 for a video)"""
-    command: tuple[float, float, float] | None = None
+    command: tuple[Finite, Finite, Finite] | None = None
     """for a walk: a fixed forward, sideways and turning speed (if None: random ones)"""
-    video: Path | None = None
+    video: FilePath | None = None
     """record into this .mp4 or .gif instead, which needs no display"""
 
 
 def main(options: Options) -> None:
-    for flag, value in (("--speed", options.speed), ("--seconds", options.seconds)):
-        if value is not None and not 0 < value < math.inf:
-            raise PpomuxError(f"{flag} must be above 0, got {value}")
     subject = Subject(options)
-    task = robot_task(subject.env_id)
-    if options.command and (task is not Walk or not all(map(math.isfinite, options.command))):
-        raise PpomuxError("--command takes three finite speeds, and is for T1Walk-v0")
+    if options.command and not (subject.task and subject.task.takes_command):
+        raise PpomuxError(f"--command is for tasks that follow one, such as T1Walk-v0, and {subject.env_id} does not")
 
     if options.video:
         video.prepare(options.video, subject.env_id)
@@ -54,7 +49,7 @@ def main(options: Options) -> None:
     if not has_display and not options.connect:
         raise PpomuxError("there is no display to open a window on: record with --video walk.mp4 instead")
     logging.getLogger("ppomux").disabled = True  # closing the window is no fault to report
-    with subject.make_envs(1, "official" if task else "fast", "human") as envs:
+    with subject.make_envs(1, "official" if subject.task else "fast", "human") as envs:
         due = time.monotonic()
         for _ in _steps(envs, subject, options, options.seconds):
             if envs.faults:
@@ -70,8 +65,7 @@ def _steps(envs: SocketVectorEnv, subject: Subject, options: Options, seconds: f
 
     def forever() -> Iterator[None]:
         for seed in itertools.count(options.seed):
-            envs.async_reset(seed=seed, options={"command": options.command} if options.command else None)
-            for finished in play(envs, policy, [1]):
+            for finished in play(envs, policy, [[{"command": options.command} if options.command else None]], [seed]):
                 for episode in finished:
                     print(f"return {episode.total:.2f}, length {episode.length}", flush=True)
                 yield

@@ -1,6 +1,7 @@
 """`ppomux plot`"""
 
 import io
+import math
 import shutil
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import tyro
 from ppomux.algos.support.curves import Point, read_curves
 from ppomux.algos.support.failure import optional
 from ppomux.algos.support.files import write_atomically
+from ppomux.algos.support.flags import FilePath
 from ppomux.net.errors import PpomuxError
 
 
@@ -18,11 +20,11 @@ from ppomux.net.errors import PpomuxError
 class Options:
     """Draw learning curves in the terminal, or into a PNG."""
 
-    runs: tyro.conf.Positional[tuple[Path, ...]]
+    runs: tyro.conf.Positional[tuple[FilePath, ...]]
     """run folders"""
     tag: str = "charts/return_last_100"
     """any of the run's TensorBoard tags"""
-    out: Path | None = None
+    out: FilePath | None = None
     """write this PNG instead of drawing in the terminal"""
 
 
@@ -46,7 +48,9 @@ def _curve(run: Path, tag: str) -> list[Point]:
         raise PpomuxError(f"{run} has no curves: it is not a run folder, or its first update is not done")
     if tag not in curves:
         raise PpomuxError(f"{run} has no curve {tag}. It has: {', '.join(sorted(curves))}")
-    return curves[tag]
+    if not (points := [point for point in curves[tag] if math.isfinite(point.value)]):
+        raise PpomuxError(f"every value of {tag} in {run} is NaN or infinite")
+    return points
 
 
 def _text(curves: dict[str, list[Point]], tag: str) -> str:
@@ -67,11 +71,12 @@ def _text(curves: dict[str, list[Point]], tag: str) -> str:
 def _png(curves: dict[str, list[Point]], tag: str) -> bytes:
     figure = optional("matplotlib.figure", "plot").Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, points in curves.items():
-        axes.plot([point.step for point in points], [point.value for point in points], label=name)
+    for points in curves.values():
+        axes.plot([point.step for point in points], [point.value for point in points])
     axes.set(xlabel="steps", ylabel=tag)
     axes.grid(alpha=0.3)
-    axes.legend()
+    for text in [*axes.legend(axes.lines, list(curves)).get_texts(), axes.yaxis.label]:
+        text.set_parse_math(False)  # a name with $ in it is no formula
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=100)
     return file.getvalue()

@@ -1,6 +1,6 @@
-"""What `eval`, `play` and `export` work on: a saved agent, and the env to run it in."""
+"""What `eval` and `play` work on: a saved agent or a baseline, and the env to run it in."""
 
-import importlib
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,42 +8,45 @@ import numpy as np
 import torch
 import tyro
 
-from ppomux.algos.support import checkpoint
-from ppomux.algos.support.evaluation import Policy, noiseless
-from ppomux.algos.support.launch import from_values
-from ppomux.algos.support.options import parse_env_kwargs
-from ppomux.algos.support.spaces import ActionLayout
+from ppomux.algos.support import checkpoint, loading
+from ppomux.algos.support.actions import NO_BOUND, ActionLayout
+from ppomux.algos.support.agent import Noiseless
+from ppomux.algos.support.evaluation import Policy
+from ppomux.algos.support.flags import Count, Natural, PairList, PathText, Positive
+from ppomux.algos.support.options import SERVER_SIDE, RunArgs, env_options
+from ppomux.algos.support.settings import from_values
+from ppomux.algos.support.spaces import action_mask
 from ppomux.envs import PpomuxError, SocketVectorEnv, make
-from ppomux.envs.registry import env_name, tuned_defaults
-
-ALGORITHMS = ("ppo_continuous", "ppo_hybrid")
-
-
-def load_agent(saved: checkpoint.Checkpoint) -> Any:
-    """The checkpoint's `Agent`, on the CPU."""
-    if saved["algorithm"] not in ALGORITHMS:
-        raise PpomuxError(f"the checkpoint is from an unknown algorithm, {saved['algorithm']!r}")
-    module = importlib.import_module(f"ppomux.algos.{saved['algorithm']}")
-    agent = module.Agent(*checkpoint.spaces(saved), saved["description"], from_values(module.Args, saved["args"]))
-    checkpoint.restore_weights(agent, saved)
-    return agent.eval()
+from ppomux.envs.registry import env_name, robot_task, tuned_defaults
 
 
 @dataclass
 class SubjectOptions:
-    run: tyro.conf.Positional[str | None] = None
+    run: tyro.conf.Positional[PathText | None] = None
     """a checkpoint, or a run folder (its best.pt, or else its last.pt)"""
+    algorithm: PathText | None = None
+    """the file that trained the run, if that was not a stock one"""
     policy: Literal["trained", "random", "zero"] = "trained"
     """the checkpoint's policy, or a baseline, for which --env-id is enough"""
     env_id: str | None = None
     """another env with the same spaces (if None: the one it was trained on)"""
-    env_kwargs: tuple[str, ...] = ()
+    env_kwargs: PairList = ()
     """arguments for the env, as KEY=VALUE ... or one JSON object; they add to the saved ones"""
-    action_repeat: int | None = None
+    reward_weights: PairList = ()
+    """other weights for a robot task's reward terms; they add to the saved ones"""
+    wrappers: tuple[str, ...] | None = None
+    """if None: as in training"""
+    env_index: str | None = None
+    """if None: as in training"""
+    action_repeat: Count | None = None
+    """if None: as in training"""
+    envs_per_server: Count | None = None
+    """if None: as in training"""
+    step_timeout: Positive | None = None
     """if None: as in training"""
     connect: str | None = None
     """use servers that run already, such as host:3100-3103"""
-    seed: int = 0
+    seed: Natural = 0
     """seeds the episodes"""
 
 
@@ -51,56 +54,52 @@ class Subject:
     def __init__(self, options: SubjectOptions) -> None:
         if options.run is None and (options.policy == "trained" or options.env_id is None):
             raise PpomuxError("name a run or a checkpoint, or give --env-id with --policy random or zero")
-        if options.seed < 0:
-            raise PpomuxError(f"--seed must be 0 or more, got {options.seed}")
         torch.set_num_threads(1)
         self._options = options
         self.path = None if options.run is None else checkpoint.locate(options.run)
-        self._saved = checkpoint.load(self.path) if self.path else None
-        trained = self._saved["args"] if self._saved else {}
+        self.saved = checkpoint.load(self.path) if self.path else {}
+        if self.path and options.policy == "trained":
+            self._agent = loading.load_agent(self.saved, self.path, options.algorithm)
+            print(f"Using {loading.provenance(self.saved, self.path)}", file=sys.stderr)
+        trained = self.saved.get("args", {})
         self.env_id: str = options.env_id or trained["env_id"]
+        self.task = robot_task(self.env_id)
         if env_name(self.env_id) != env_name(trained.get("env_id", "")):
             trained = tuned_defaults(self.env_id)
-        self.env_kwargs = parse_env_kwargs((*trained.get("env_kwargs", ()), *options.env_kwargs))
-        self._action_repeat = (
-            trained.get("action_repeat", 1) if options.action_repeat is None else options.action_repeat
-        )
+        self.flags: dict[str, Any] = vars(from_values(RunArgs, trained))
+        self.flags |= {"env_id": self.env_id, "connect": options.connect}
+        for name in ("env_kwargs", "reward_weights"):
+            self.flags[name] += getattr(options, name)
+        for name in ("wrappers", "env_index", "action_repeat", "envs_per_server", "step_timeout"):
+            if getattr(options, name) is not None:
+                self.flags[name] = getattr(options, name)
 
-    def make_envs(self, count: int, server: str, render_mode: str | None = None, **env_kwargs: Any) -> SocketVectorEnv:
-        return make(
-            self.env_id,
-            count,
-            env_kwargs=self.env_kwargs | env_kwargs,
-            action_repeat=self._action_repeat,
-            connect=self._options.connect,
-            server=server,
-            render_mode=render_mode,
-        )
+    def make_envs(self, count: int, server: str, render_mode: str | None = None) -> SocketVectorEnv:
+        chosen = [name for name in SERVER_SIDE if getattr(self._options, name)]
+        options = env_options(self.flags | {"server": server}, chosen)
+        return make(self.env_id, count, seed=self._options.seed, render_mode=render_mode, **options)
 
     def policy(self, envs: SocketVectorEnv) -> Policy:
         if self._options.policy != "trained":
             return _baseline(ActionLayout(envs.single_action_space), self._options)
-        assert self._saved
-        checkpoint.check_spaces(self._saved, self.env_id, envs.single_observation_space, envs.single_action_space)
-        return noiseless(load_agent(self._saved))
+        checkpoint.check_spaces(self.saved, self.env_id, envs.single_observation_space, envs.single_action_space)
+        return Noiseless(self._agent)
 
 
 def _baseline(layout: ActionLayout, options: SubjectOptions) -> Policy:
     """Uniformly random legal actions (from -1 to 1 where there is no bound), or the legal ones closest to zero."""
     rng = np.random.default_rng(options.seed)
-    low = np.where(np.isfinite(layout.low), layout.low, np.minimum(layout.high, 1) - 2)
-    high = np.where(np.isfinite(layout.high), layout.high, low + 2)
+    low = np.where(np.abs(layout.low) < NO_BOUND, layout.low, np.minimum(layout.high, 1) - 2) - layout.whole / 2
+    high = np.where(np.abs(layout.high) < NO_BOUND, layout.high, low + 2) + layout.whole / 2
     values = [start + np.arange(count) for start, count in zip(layout.starts, layout.options, strict=True)]
 
     def policy(observations: Any, info: dict[str, Any]) -> Any:
         count, random = len(info["env_id"]), options.policy == "random"
-        legal = info["action_mask"].reshape(count, -1) != 0 if "action_mask" in info else None
+        legal = action_mask(info, count, layout)
         columns, at = [], 0
         for choice in values:
             scores = rng.random((count, len(choice))) if random else np.tile(-np.abs(choice), (count, 1))
-            if legal is not None:
-                scores = np.where(legal[:, at : at + len(choice)], scores, -np.inf)
-            columns.append(choice[scores.argmax(1), None])
+            columns.append(choice[np.where(legal[:, at : at + len(choice)], scores, -np.inf).argmax(1), None])
             at += len(choice)
         return layout.for_env(np.hstack([*columns, rng.uniform(low, high, (count, len(low))) * random]))
 

@@ -5,10 +5,11 @@ import torch
 
 from ppomux.algos import ppo_continuous as ppo
 from ppomux.algos import ppo_hybrid as hybrid
+from ppomux.algos import ppo_recurrent as recurrent
 from ppomux.algos.support import ranks
 from ppomux.algos.support.launch import parse
 from ppomux.algos.support.run import Run
-from tests.helpers import SMALL
+from tests.helpers import SMALL, blank_rollout
 from tests.toys import Counter
 
 ROWS = {"uneven": (30, 7), "one rank empty": (0, 20)}
@@ -19,7 +20,7 @@ def one_update(valid_rows, envs, num_minibatches):
     args = ppo.Args(hidden=(8,), num_minibatches=num_minibatches, update_epochs=3, target_kl=1.0)
     torch.manual_seed(0)
     agent = ppo.Agent(Counter.observation_space, Counter.action_space, {}, args)
-    rollout, rng = ppo.Rollout(32, np.zeros((len(envs), 2), np.float32), 1), np.random.default_rng(0)
+    rollout, rng = blank_rollout(agent, 32, len(envs)), np.random.default_rng(0)
     for array in (rollout.obs, rollout.actions, rollout.rewards):
         array[:] = rng.normal(size=(len(array), 2, *array.shape[2:]))[:, envs]
     rollout.valid[:] = (np.arange(32)[:, None] < valid_rows)[:, envs]
@@ -33,7 +34,8 @@ if __name__ == "__main__":
     results["fewer rows than minibatches"] = one_update((30, 3), [ranks.rank()], 8)
     begin, agents = Run.begin, []
     Run.begin = lambda run, agent, optimizer: (agents.append(agent), begin(run, agent, optimizer))[1]
-    for name, algorithm, env_id in (("continuous", ppo, "T1Stand-v0"), ("hybrid", hybrid, "Arena-v0")):
+    cases = {"continuous": (ppo, "T1Stand-v0"), "hybrid": (hybrid, "Arena-v0"), "recurrent": (recurrent, "CartPole-v1")}
+    for name, (algorithm, env_id) in cases.items():
         flags = f"--env-id {env_id} {SMALL} --total-timesteps 256 --target-kl 0.0001 --run-dir {name}"
         algorithm.main(parse(algorithm.Args, flags.split()))
         results[name] = agents[-1].state_dict()

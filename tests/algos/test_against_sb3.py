@@ -7,6 +7,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
 
 from ppomux.algos import ppo_continuous as ppo
+from tests.helpers import blank_rollout
 from tests.toys import Counter
 
 STEPS, ENDING = 32, 11
@@ -14,7 +15,7 @@ STEPS, ENDING = 32, 11
 
 @pytest.mark.parametrize("terminated", [True, False])
 def test_advantages_and_losses(terminated):
-    args = ppo.Args(hidden=(8,), norm_reward=False, norm_obs=False, norm_adv=False, ent_coef=0.01)
+    args = ppo.Args(hidden=(8,), norm_reward=False, norm_obs=False, norm_adv=False, ent_coef=0.01, clip_vloss=False)
     shape = {"net_arch": [8], "activation_fn": torch.nn.ELU}
     theirs = PPO("MlpPolicy", Counter(), n_steps=STEPS, batch_size=STEPS, n_epochs=1, seed=0, policy_kwargs=shape)
     theirs.rollout_buffer.gamma, theirs.rollout_buffer.gae_lambda = args.gamma, args.gae_lambda
@@ -24,7 +25,7 @@ def test_advantages_and_losses(terminated):
     agent.actor = torch.nn.Sequential(nets.policy_net, policy.action_net)
     agent.critic, agent.log_std = torch.nn.Sequential(nets.value_net, policy.value_net), policy.log_std
 
-    rollout, rng = ppo.Rollout(STEPS + 1, np.zeros((1, 2), np.float32), 1), np.random.default_rng(0)
+    rollout, rng = blank_rollout(agent, STEPS + 1), np.random.default_rng(0)
     for array in (rollout.obs, rollout.actions, rollout.rewards):
         array[:] = rng.normal(size=array.shape)
     rollout.valid[:], rollout.valid[ENDING + 1], rollout.terminated[ENDING] = True, False, terminated

@@ -10,23 +10,22 @@ from pathlib import Path
 
 import imageio.v3 as imageio
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 
 from ppomux.algos import ppo_hybrid
 from ppomux.algos.support import checkpoint
-from ppomux.commands.subject import load_agent
-from tests.helpers import COUNTER, ENVIRONMENT, PPOMUX, PRETRAINED, ROOT, SMALL, running, train
+from tests.helpers import COUNTER, ENVIRONMENT, PPOMUX, PRETRAINED, ROOT, SMALL, docs_code, load_agent, running, train
 
 WALK = PRETRAINED / "t1_walk.pt"
 
 
 def run_npz(file, obs):
     """The recipe of docs/deploying.md, run as written there."""
-    text = (ROOT / "docs/deploying.md").read_text()
     scope = {}
-    exec(next(block for block in text.split("```python")[1:] if "def act(" in block).partition("```")[0], scope)
+    exec(docs_code("deploying.md", "def act("), scope)
     return scope["act"](dict(np.load(file)), obs)
 
 
@@ -34,7 +33,7 @@ def run_npz(file, obs):
 def test_an_export_alone_matches_torch(suffix, ppomux):
     ppomux(f"export {WALK} --out policy{suffix}")
     assert [path.name for path in Path().iterdir()] == [f"policy{suffix}"]
-    agent, rng = load_agent(checkpoint.load(WALK)), np.random.default_rng(0)
+    agent, rng = load_agent(WALK), np.random.default_rng(0)
     obs = (agent.obs_normalizer.mean.numpy() + rng.normal(size=(1000, 54)) * agent.obs_normalizer.std().numpy()).astype(
         "f4"
     )
@@ -43,6 +42,7 @@ def test_an_export_alone_matches_torch(suffix, ppomux):
         session = onnxruntime.InferenceSession("policy.onnx")
         (actions,) = session.run(["action"], {"obs": obs})
         metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+        assert onnx.load("policy.onnx").ir_version == onnx.load(PRETRAINED / "t1_walk.onnx").ir_version == 8
         assert str(ROOT).encode() not in Path("policy.onnx").read_bytes()
     else:
         actions, metadata = run_npz("policy.npz", obs), json.loads(str(np.load("policy.npz")["metadata"]))
@@ -67,7 +67,7 @@ def test_a_hybrid_policy_is_evaluated_recorded_and_exported(ppomux, refusal):
         "objective": rng.integers(0, 2, 50),
     }
     (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, inputs)
-    expected = load_agent(checkpoint.load(Path("run/last.pt")))(**{k: torch.from_numpy(v) for k, v in inputs.items()})
+    expected = load_agent("run/last.pt")(**{k: torch.from_numpy(v) for k, v in inputs.items()})
     assert (
         np.abs(actions - expected.detach().numpy()).max() < 1e-5 and not actions[~inputs["action_mask"][:, 1], 0].any()
     )
@@ -80,12 +80,13 @@ def test_the_normalizer_is_kept_and_frozen_in_a_new_process():
     saved["agent"]["obs_normalizer.var"].fill_(4)
     torch.save(saved, "edited.pt")
     code = f"""
-import pathlib, torch, envs
-from ppomux.commands.subject import load_agent
-from ppomux.algos.support import checkpoint, evaluation
-agent = load_agent(checkpoint.load(pathlib.Path("edited.pt")))
+import torch, envs
+from tests.helpers import load_agent
+from ppomux.algos.support import evaluation
+from ppomux.algos.support.agent import Noiseless
+agent = load_agent("edited.pt")
 print(agent.obs_normalizer(torch.tensor(12.0)).tolist())
-evaluation.evaluate(envs.make("{COUNTER}", env_kwargs=dict(length=1000)), evaluation.noiseless(agent), 1, 0)
+evaluation.evaluate(envs.make("{COUNTER}", env_kwargs=dict(length=1000)), Noiseless(agent), 1, 0)
 print(agent.obs_normalizer(torch.tensor(12.0)).tolist())
 """
     assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "[1.0, 1.0]\n" * 2

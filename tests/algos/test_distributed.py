@@ -1,13 +1,25 @@
+import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import torch
 
-from ppomux.algos.support import checkpoint
+from ppomux.algos.support import checkpoint, ranks
 from ppomux.algos.support.curves import read_curves
 from tests.algos import rank_checks
-from tests.helpers import ENVIRONMENT, ROOT, SMALL, alive, free_port, running, train, wait_for
+from tests.helpers import COUNTER, ENVIRONMENT, ROOT, SMALL, alive, free_port, running, train, wait_for
+
+FLAKY = """
+import os, time
+from ppomux.algos import ppo_continuous as ppo
+if os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    time.sleep(2)  # for rank 0 to arrive
+    os._exit(1)
+ppo.launch(ppo.Args, ppo.main)
+"""
 
 
 def torchrun(*arguments):
@@ -42,3 +54,33 @@ def test_a_killed_rank_takes_the_job_down_and_a_restart_resumes_it():
     assert process.returncode == 0 and "restarted this job" in output, output
     assert [point.step for point in read_curves(folder)["charts/SPS"]] == list(range(64, 3201, 64))
     assert len(list(folder.glob("args-from-*"))) == 2
+
+
+def test_ranks_meet_although_one_died_before_it_joined():
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor() as threads:
+        for rank in (0, 1):  # what the first attempt has left behind, where only rank 0 got as far as this
+            store.set(f"ppomux-word-{rank}", "old")
+            store.set(f"ppomux-seen-{rank}", "old")
+        names = []
+        for _ in range(2):
+            early = threads.submit(ranks._attempt, store, 0, 2)
+            time.sleep(0.2)
+            assert not early.done()
+            names.append(ranks._attempt(store, 1, 2))
+            assert early.result() == names[-1]
+    assert names[0] != names[1]
+
+
+def test_a_job_goes_on_after_an_early_death_and_any_rank_takes_sigusr1_and_torchruns_death_saves():
+    Path("flaky.py").write_text(FLAKY)
+    last = Path("run/last.pt")
+    with torchrun("--max-restarts", 1, "flaky.py", *f"--env-id {COUNTER} {SMALL} --run-dir run".split()) as process:
+        wait_for(lambda: read_curves(last.parent).get("charts/SPS"))
+        workers = psutil.Process(process.pid).children()
+        next(worker for worker in workers if worker.environ()["RANK"] == "1").send_signal(signal.SIGUSR1)
+        saved = wait_for(lambda: checkpoint.load(last)["step"], 20)
+        wait_for(lambda: read_curves(last.parent)["charts/SPS"][-1].step > saved)
+        process.send_signal(signal.SIGUSR1)
+        wait_for(lambda: not any(map(alive, workers)), 30)
+    assert checkpoint.load(last)["step"] > saved

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ppomux.algos import ppo_continuous
+from ppomux.algos import ppo_continuous, ppo_recurrent
 from ppomux.algos import ppo_hybrid as hybrid
 from ppomux.algos.support import checkpoint
 from ppomux.algos.support.curves import read_curves
@@ -17,7 +17,8 @@ PICKY = "--env-id tests.toys:Picky-v0"
 DIFFERENT = {"Args", "Agent", "Rollout", "collect", "prepare", "ppo_loss", "main"}
 
 
-def test_what_the_two_algorithm_files_share_is_identical():
+@pytest.mark.parametrize(("other", "also_different"), [(hybrid, set()), (ppo_recurrent, {"update"})])
+def test_what_the_algorithm_files_share_is_identical(other, also_different):
     def definitions(module):
         source = Path(module.__file__).read_text()
         nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
@@ -25,9 +26,9 @@ def test_what_the_two_algorithm_files_share_is_identical():
             node.name: ast.get_source_segment(source, node).replace("agent: Expert", "agent: Agent") for node in nodes
         }
 
-    first, second = definitions(ppo_continuous), definitions(hybrid)
-    shared = first.keys() - DIFFERENT
-    assert {"gae", "update", "Normalizer"} <= shared
+    first, second = definitions(ppo_continuous), definitions(other)
+    shared = first.keys() - DIFFERENT - also_different
+    assert {"gae", "steer", "Normalizer"} <= shared
     assert {name: first[name] for name in shared} == {name: second[name] for name in shared}
 
 

@@ -11,7 +11,7 @@ from ppomux.algos.support import checkpoint, evaluation
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
 from ppomux.algos.support.spaces import flatten
-from tests.helpers import COUNTER, train
+from tests.helpers import COUNTER, blank_rollout, train
 from tests.toys import Counter
 
 
@@ -45,7 +45,7 @@ def new_agent(**flags):
 
 
 def collected(env, agent, steps, lockstep=False):
-    rollout, episodes = ppo.Rollout(steps, env.reset(seed=0)[0], 1), Episodes(env.num_envs)
+    rollout, episodes = ppo.Rollout(steps, agent, *env.reset(seed=0)), Episodes(env.num_envs)
     ppo.collect(env, agent, rollout, episodes, lockstep)
     return rollout, episodes
 
@@ -93,7 +93,7 @@ def test_no_transition_spans_a_fault(trouble, caplog):
 
 
 def random_batch(agent, args, rows):
-    rollout, rng = ppo.Rollout(65, np.zeros((1, 2), np.float32), 1), np.random.default_rng(0)
+    rollout, rng = blank_rollout(agent, 65), np.random.default_rng(0)
     for array in (rollout.obs, rollout.actions, rollout.rewards):
         array[:] = rng.normal(size=array.shape)
     rollout.valid[:rows] = True
@@ -115,14 +115,42 @@ def test_the_kl_stop(target_kl, steps):
     assert optimizer.state[agent.log_std]["step"] == steps
 
 
+def test_kl_holds_the_rate_back_and_lets_it_recover_up_to_the_annealed_one():
+    agent, args = new_agent(learning_rate=1.0, total_timesteps=100, desired_kl=0.01)
+    optimizer, rates = torch.optim.Adam(agent.parameters()), []
+    for kl in (0.001, 0.04, 5.0, 0.01, 0.0, 0.001):
+        ppo.steer(optimizer, kl, args)
+        rates.append(ppo.set_learning_rate(optimizer, 50, args))
+    assert rates == pytest.approx([0.5, 0.25, 0.0625, 0.0625, 0.0625, 0.075])
+    args.desired_kl = None
+    assert ppo.set_learning_rate(optimizer, 50, args) == 0.5
+
+
+def test_a_rate_far_too_high_is_steered_down_and_a_resumed_run_goes_on_from_there(tmp_path):
+    flags = "--num-envs 4 --num-steps 64 --num-minibatches 4 --update-epochs 4 --eval-interval 0 --no-anneal-lr"
+    train(
+        f"--env-id T1Stand-v0 {flags} --lockstep --learning-rate 0.01 --desired-kl 0.03 --total-timesteps 2560 --run-dir run"
+    )
+    group = checkpoint.load(tmp_path / "run/last.pt")["optimizer"]["param_groups"][0]
+    train("--resume run --total-timesteps 2816")
+    curves = read_curves(tmp_path / "run")
+    kls = [point.value for point in curves["losses/approx_kl"]]
+    assert kls[0] > 0.2 and 0.01 < np.median(kls[-5:]) < 0.06
+    assert (
+        curves["charts/learning_rate"][-1].value == pytest.approx(0.01 * group["throttle"]) and group["throttle"] < 0.5
+    )
+
+
 def test_the_clipped_value_loss_takes_the_worse_error():
     batch = {"values": torch.zeros(2), "returns": torch.ones(2)}
-    loss = ppo.critic_loss(torch.tensor([0.9, -1.0]), batch, ppo.Args(clip_vloss=True))
+    loss = ppo.critic_loss(torch.tensor([0.9, -1.0]), batch, ppo.Args())
     assert loss == pytest.approx(0.5 * (0.8**2 + 2**2) / 2)
+    loss = ppo.critic_loss(torch.tensor([0.9, -1.0]), batch, ppo.Args(vf_clip_coef=0.5, clip_coef=0.1))
+    assert loss == pytest.approx(0.5 * (0.5**2 + 2**2) / 2)
 
 
 def test_rewards_are_divided_by_the_spread_of_the_discounted_return():
-    rollout, normalizer = ppo.Rollout(4, np.zeros((1, 2), np.float32), 1), ppo.Normalizer()
+    rollout, normalizer = blank_rollout(new_agent()[0], 4), ppo.Normalizer()
     rollout.rewards[:, 0], rollout.valid[:, 0] = [2, 4, 0, 8], [1, 1, 0, 1]
     scaled = ppo.scale_rewards(rollout, normalizer, gamma=0.5)
     assert scaled[:, 0].tolist() == pytest.approx(np.array([2, 4, 0, 8]) / np.std([2, 5, 8]))  # the reset clears it
@@ -134,7 +162,7 @@ def test_rewards_are_divided_by_the_spread_of_the_discounted_return():
 def test_the_total_loss_rewards_entropy():
     agent, args = new_agent(vf_coef=0.25, ent_coef=0.1, init_log_std=0)
     batch = {"obs": torch.zeros(2, 2), "actions": torch.zeros(2, 1), "advantages": torch.tensor([1.0, -3.0])}
-    batch |= {"values": torch.zeros(2), "returns": torch.full((2,), 2.0)}
+    batch |= {"critic_obs": batch["obs"], "values": torch.zeros(2), "returns": torch.full((2,), 2.0)}
     batch["log_probs"] = torch.full((2,), -0.5 * np.log(2 * np.pi) - np.log(1.5))  # both ratios are now 1.5
     entropy = 0.5 * np.log(2 * np.pi * np.e)
     expected = -(1.2 * 1 + 1.5 * -3) / 2 + 0.25 * (0.5 * 2**2) - 0.1 * entropy
@@ -142,7 +170,7 @@ def test_the_total_loss_rewards_entropy():
 
 
 def test_the_normalizer_equals_the_moments_of_all_it_has_seen():
-    normalizer, data = ppo.Normalizer(3), torch.randn(100, 3, generator=torch.manual_seed(0)) * 5 + 20
+    normalizer, data = ppo.Normalizer(np.zeros(3)), torch.randn(100, 3, generator=torch.manual_seed(0)) * 5 + 20
     for part in data.split([1, 0, 60, 39]):
         normalizer.update(part)
     torch.testing.assert_close((normalizer.mean, normalizer.var), (data.mean(0), data.var(0, correction=0)))

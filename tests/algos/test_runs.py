@@ -5,13 +5,14 @@ import errno
 import json
 import os
 import shutil
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 from ppomux.algos import ppo_continuous as ppo
-from ppomux.algos.support import checkpoint
+from ppomux.algos.support import checkpoint, evaluation
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.run import Run
 from ppomux.algos.support.stopping import Stop
@@ -198,3 +199,39 @@ def test_track_mirrors_the_curves_offline(monkeypatch, tmp_path):
     train(f"{TOY} --total-timesteps 64 --track --run-dir run")
     (record,) = RUN.glob("wandb/offline-run-*/*.wandb")
     assert record.read_bytes().count(b"losses/value_loss") >= 2
+
+
+def test_a_failed_run_is_reported_as_failed(monkeypatch, refusal):
+    codes = []
+    run = types.SimpleNamespace(log=print, finish=lambda exit_code: codes.append(exit_code))
+    monkeypatch.setattr("ppomux.algos.support.curves._start_wandb", lambda *_: run)
+    after_step(monkeypatch, 64, stop)
+    train(f"{TOY} --track")
+    monkeypatch.setattr(ppo, "critic_loss", lambda values, *_: values.sum() * torch.nan)
+    assert "not finite" in refusal(f"train {TOY} --track") and codes == [0, 1]
+
+
+def test_an_evaluation_that_a_stop_cut_short_is_made_up_for(monkeypatch, ppomux):
+    evaluate, calls = evaluation.evaluate, []
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluation, "evaluate", lambda *a: stop(None) if calls else calls.append(1) or evaluate(*a))
+        train(f"{TOY} --total-timesteps 96 --eval-interval 64 --eval-episodes 1 --run-dir run")
+    assert "run/best.pt, step 64 (the best evaluated; run/last.pt is at step 96)" in ppomux("export run --out p.npz")
+    for _ in range(2):
+        train("--resume run")
+    assert [row.split(",")[0] for row in (RUN / "evaluations.csv").read_text().splitlines()] == ["step", "64", "96"]
+    assert ppomux("export run --out p.npz").endswith("run/best.pt, step 96\n")
+
+
+def test_a_full_disk_is_named_before_any_server_starts(monkeypatch, refusal):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr("ppomux.algos.support.run.make", None)
+    assert "cannot write into run: No space left" in refusal(f"train {TOY} --run-dir run") and not RUN.exists()
+
+
+@pytest.mark.parametrize("flags", ["--num-steps 1e13", "--hidden 1e13"])
+def test_running_out_of_memory(flags, refusal):
+    assert "out of memory" in refusal(f"train {TOY} {flags}")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ppomux.envs.remote import wire
 from ppomux.envs.remote.driver import RemoteDriver
-from ppomux.envs.remote.server import Session
+from ppomux.envs.remote.session import Session
 from ppomux.envs.robocup import codec
 from ppomux.envs.robocup.servers.fast.commands import CommandParser
 from ppomux.envs.spaces_json import space_from_json, space_to_json
@@ -63,7 +63,7 @@ def test_outcomes(message):
     driver = RemoteDriver("Nested-v0", 1, 1)
     driver.welcome(0, SESSION.hello())
     with contextlib.suppress(PpomuxError):
-        driver.read(0, message, reset=False)
+        driver.read_step(0, message)
         observations, rewards, *_ = driver.results(np.array([0]), np.array([True]))
         assert np.isfinite(observations["a"]).all() and np.isfinite(rewards).all()
 

@@ -10,7 +10,7 @@ from ppomux import envs
 from ppomux.envs.robocup import codec
 from ppomux.envs.robocup.tasks.walk import Walk
 from ppomux.net.framing import frame
-from tests.helpers import Client, stock_server
+from tests.helpers import Client, stock_server, wait_for
 
 
 def test_fast_and_stock_server_agree_to_the_last_digit(fast_server):
@@ -38,7 +38,7 @@ def test_official_servers_wait_idle_through_a_pause_longer_than_their_limit():
         env.recv(2)
         *_, truncated, _ = env.step(np.zeros((2, 23)))
         assert not truncated.any() and env.faults == 0
-        assert all(psutil.Process(pid).status() == psutil.STATUS_SLEEPING for pid in env.server_pids)
+        wait_for(lambda: all(psutil.Process(pid).status() == psutil.STATUS_SLEEPING for pid in env.server_pids), 5)
     assert "joined the game" in Path("logs/server-1.log").read_text()
     assert [path.name for path in Path().iterdir()] == ["logs"]
 

@@ -11,7 +11,8 @@ from ppomux import envs
 from ppomux.envs.robocup.servers.model import robot_on_plane
 from ppomux.envs.robocup.t1 import Percept
 from ppomux.envs.robocup.tasks.stand import Stand
-from ppomux.envs.robocup.tasks.walk import MIRROR_ORDER, MIRROR_SIGNS, STEP_CYCLES, Walk
+from ppomux.envs.robocup.tasks.walk import Walk
+from ppomux.envs.robocup.tasks.walk_controller import STEP_CYCLES, WalkController
 
 ONE = np.array([0])
 
@@ -72,12 +73,13 @@ def test_a_mirrored_robot_half_a_gait_later_looks_and_earns_the_same():
     for sensed, clock, command in ((plain, 3, (0.5, 0.2, 0.4)), (mirrored, 3 + STEP_CYCLES, (0.5, -0.2, -0.4))):
         task = Walk(1)
         task.begin(0, percept(), {"command": command})
-        task.clock[0], task.command[0] = clock, command
+        task.controller_state.clock[0], task.command[0] = clock, command
         results.append((task.targets(ONE, action)[0], task.advance(ONE, sensed)[0], task.observe(ONE, sensed)))
     (targets, terms, obs), (their_targets, their_terms, their_obs) = results
     assert their_obs == pytest.approx(obs) and their_targets == pytest.approx(targets[order] * signs)
     assert all(their_terms[name] == pytest.approx(terms[name]) for name in terms)
-    assert (MIRROR_SIGNS[MIRROR_ORDER] * MIRROR_SIGNS == 1).all()
+    mirror = WalkController().mirror
+    assert (mirror(mirror(obs, True), True) == obs).all()
 
 
 def test_seeds_0_and_1_give_eight_streams_and_repeat(fast_server):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from ppomux import envs
+import envs
 
 TASKS = {"T1Stand-v0": {}, "T1Walk-v0": {}, "T1Route-v0": {"leg_length": 0.6}}
 NUM_ENVS, STEPS, SEED = 2, 170, 7
@@ -51,8 +51,8 @@ def play(env_id, act, steps):
 def main(root, out):
     from torch import from_numpy
 
-    from ppomux.algos.support import checkpoint
-    from ppomux.commands.subject import load_agent
+    from algos.commands.subject import load_agent
+    from algos.support import checkpoint
 
     walk, rng = onnxruntime.InferenceSession(root / "runs/pretrained/t1_walk.onnx"), np.random.default_rng(0)
     for env_id in TASKS:

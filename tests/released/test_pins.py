@@ -8,9 +8,7 @@ import pytest
 import torch
 
 from ppomux import envs
-from ppomux.algos.support import checkpoint
-from ppomux.commands.subject import load_agent
-from tests.helpers import PRETRAINED, ROOT
+from tests.helpers import PRETRAINED, ROOT, load_agent
 from tests.released import record
 
 PINS = ROOT / "tests/fixtures/release-0.1"
@@ -50,7 +48,7 @@ def test_the_released_percepts_give_the_released_observations_targets_and_reward
 
 @pytest.mark.parametrize(("name", "path"), record.checkpoints(ROOT).items())
 def test_a_released_checkpoint_gives_its_released_actions(name, path):
-    pin, agent = np.load(PINS / "policies.npz"), load_agent(checkpoint.load(path))
+    pin, agent = np.load(PINS / "policies.npz"), load_agent(path)
     inputs = agent.inputs(pin[f"{name}/obs"], {"objective": np.arange(16) % 2})
     actions = agent(**{key: torch.from_numpy(rows) for key, rows in inputs.items()})
     assert actions.detach().numpy() == pytest.approx(pin[f"{name}/action"], abs=1e-5)

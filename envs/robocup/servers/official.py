@@ -31,6 +31,14 @@ class PatientServer(SoccerSimServer):
         del self._connection_listeners[1:]  # no monitor port, so nobody can kick off and end the beaming
         self._connection_listeners[0]._sock = listener
 
+    def run(self) -> None:
+        """The stock one gives the simulation a thread, but macOS opens a window only for the main one."""
+        self._shutdown = False
+        for listener in self._connection_listeners:
+            listener.bind()
+            listener.listen_for_connections()
+        self._run_simulation()
+
     def _activate_agents(self, agents: Sequence[Any]) -> list[Any]:
         # The audio engine crashes if a robot joins before the first physics step.
         return super()._activate_agents(agents) if self.sim.frame_id else []
@@ -55,10 +63,15 @@ class PatientServer(SoccerSimServer):
 def serve(listener: socket.socket, *, viewer: bool = False) -> None:
     logging.basicConfig(level=logging.INFO, format="[%(levelname)s] %(message)s")
     mujoco.set_mju_user_warning(logging.warning)  # rather than into MUJOCO_LOG.TXT in the working directory
+    status = 0
     try:
         PatientServer(listener, viewer=viewer).run()
     except KeyboardInterrupt:
-        os._exit(0)  # its threads would wait for their agents for ever
+        pass
+    except Exception:
+        logging.exception("the simulation failed")
+        status = 1
+    os._exit(status)  # its threads would wait for their agents for ever
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ppomux.envs.robocup.t1 import Percept
+from ppomux.envs.robocup.t1 import Percept, wrap
 from ppomux.envs.robocup.tasks.walk import Walk
 
 WAYPOINTS = 3
@@ -13,6 +13,8 @@ MAX_TURN = np.radians(30)
 
 
 class Route(Walk):
+    eval_trials, takes_command = None, False  # it chooses its own commands
+
     def __init__(self, num_envs: int, speed: float = 0.8, leg_length: float = 3.0) -> None:
         super().__init__(num_envs)
         self.speed, self.leg_length = float(speed), float(leg_length)
@@ -30,14 +32,13 @@ class Route(Walk):
         """Turn towards the next waypoint, and slow down while not facing it."""
         x, y = (self.waypoints[ids, self.reached[ids]] - percept.position[:, :2]).T
         self.reached[ids] += np.hypot(x, y) < REACH
-        error = (np.arctan2(y, x) - percept.heading + np.pi) % (2 * np.pi) - np.pi
+        error = wrap(np.arctan2(y, x) - percept.heading)
         forward = self.speed * np.maximum(np.cos(error), 0)
         self.wanted[ids] = np.stack([forward, np.zeros(len(ids)), np.clip(1.5 * error, -0.8, 0.8)], axis=1)
 
-    def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        terms, fallen = super().advance(ids, percept)
-        return terms, fallen | (self.reached[ids] == WAYPOINTS)
+    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        """Arriving is no failure. A termination would forfeit the future reward, and teach the robot to dawdle."""
+        return self.reached[ids] == WAYPOINTS
 
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
-        completed = self.reached[env] == WAYPOINTS
-        return {"completed": completed, "waypoints": self.reached[env], "fell": terminated and not completed}
+        return {"completed": self.reached[env] == WAYPOINTS, "waypoints": self.reached[env], "fell": terminated}

@@ -24,7 +24,7 @@ class Stand(Task):
         "init_log_std": -0.2,
         "hidden": (64, 64),
     }
-    weights: ClassVar = {"alive": 2.0, "action_change": -0.01, "tilt": -0.3, "spin": -0.02, "height_change": -0.5}
+    weights = {"alive": 2.0, "action_change": -0.01, "tilt": -0.3, "spin": -0.02, "height_change": -0.5}  # noqa: RUF012
     observation_layout: ClassVar = {"joint_angle_speed_action": 3 * JOINTS, "gyro": 3, "command": 3, "gravity": 3}
     observation_limit = 10.0
     action_size = JOINTS

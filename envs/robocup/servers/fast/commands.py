@@ -41,7 +41,7 @@ class CommandParser:
         return _numbers(angles) if words == self._rest and len(angles) == JOINTS else None
 
     def parse(self, message: bytes) -> Commands:
-        """Read any message. Like the official server, it skips commands that it does not know."""
+        """Read any message. It skips commands that it does not know, where an unknown motor ends an official server."""
         if not _EXPRESSIONS.fullmatch(message):
             raise ProtocolError(f"expected S-expressions, got {message[:60]!r}")
         beam, motors = None, {}

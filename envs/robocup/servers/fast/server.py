@@ -1,7 +1,7 @@
 """The fast server's loop."""
 
+import logging
 import socket
-import sys
 from typing import NamedTuple
 
 import mujoco
@@ -10,9 +10,11 @@ from ppomux.envs.robocup.codec import MAX_FRAME
 from ppomux.envs.robocup.servers.fast.commands import CommandParser, check_init
 from ppomux.envs.robocup.servers.fast.world import Physics, World
 from ppomux.net.errors import ProtocolError
-from ppomux.net.mux import Connection, Mux
+from ppomux.net.mux import Line, Mux
 
 MAX_BURST = 256  # messages that a client may send without waiting for answers
+
+logger = logging.getLogger("ppomux")  # unlike print, it outlives a closed pipe and a full disk
 
 
 class Robot(NamedTuple):
@@ -22,7 +24,7 @@ class Robot(NamedTuple):
 
 def serve(listener: socket.socket) -> None:
     """Serve robots until the process ends. A client that misbehaves loses its own connection and nothing else."""
-    mujoco.set_mju_user_warning(_log)  # rather than into MUJOCO_LOG.TXT in the working directory
+    mujoco.set_mju_user_warning(logger.warning)  # rather than into MUJOCO_LOG.TXT in the working directory
     physics = Physics()
     mux = Mux(MAX_FRAME, listener)
     while True:
@@ -32,6 +34,7 @@ def serve(listener: socket.socket) -> None:
         for connection, _ in requests:
             if connection.owner:
                 mux.send(connection, connection.owner.world.percept)
+        mux.flush()
         for connection, messages in requests:
             try:
                 _obey(mux, physics, connection, messages)
@@ -47,7 +50,7 @@ def serve(listener: socket.socket) -> None:
             connection.owner.world.sense()
 
 
-def _obey(mux: Mux, physics: Physics, connection: Connection, messages: list[bytes]) -> None:
+def _obey(mux: Mux, physics: Physics, connection: Line, messages: list[bytes]) -> None:
     """Run a cycle per message, up to the step of the last one, and send the answers that are still due."""
     if len(messages) > MAX_BURST:
         raise ProtocolError(f"sent more than {MAX_BURST} messages at once")
@@ -74,10 +77,6 @@ def _obey(mux: Mux, physics: Physics, connection: Connection, messages: list[byt
         mux.send(connection, *answers)
 
 
-def _drop(mux: Mux, connection: Connection, error: Exception) -> None:
-    _log(f"dropped a client: {error}")
+def _drop(mux: Mux, connection: Line, error: Exception) -> None:
+    logger.warning("dropped a client: %s", error)
     mux.drop(connection)
-
-
-def _log(line: str) -> None:
-    print(line, file=sys.stderr)

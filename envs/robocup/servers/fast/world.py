@@ -8,7 +8,7 @@ import numpy as np
 from ppomux.envs.robocup.codec import SENSOR_TEXT
 from ppomux.envs.robocup.servers.fast.commands import Commands
 from ppomux.envs.robocup.servers.model import robot_on_plane
-from ppomux.envs.robocup.t1 import JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, WIRE_TO_SI
+from ppomux.envs.robocup.t1 import CYCLE, JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, WIRE_TO_SI
 
 SPAWN = (-3.0, 21.0, -90.0)  # where the official server puts a team's first player
 _KEPT = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in ("TIME", "QPOS", "QVEL", "WARMSTART", "CTRL"))
@@ -61,7 +61,8 @@ class World:
         self._physics = physics
         model = physics.model
         self._state = np.zeros(mujoco.mj_stateSize(model, _KEPT))
-        _, self.pose, self._motion, self.control = np.split(self._state, np.cumsum([1, model.nq, 2 * model.nv]))
+        _, self.pose, self.motion, self.control = np.split(self._state, np.cumsum([1, model.nq, 2 * model.nv]))
+        self._state[0] = 1.0  # not 0, or a reset of the clock would not show
         self._motors = np.tile([0.0, 0.0, 1.0, 1.0, 0.0], (JOINTS, 1))  # angle°, speed°, kp, kd, torque
         self.apply(Commands(list(SPAWN), {}))
         physics.load(self._state, self._gains)
@@ -83,7 +84,7 @@ class World:
             self.pose[:] = self._physics.standing
             self.pose[:2] = -abs(x), y  # every robot is on the left team
             self.pose[3:7] = math.cos(half), 0, 0, math.sin(half)
-            self._motion[:] = 0  # the solver's warm start too, so that an episode does not depend on the one before
+            self.motion[:] = 0  # the solver's warm start too, so that an episode does not depend on the one before
 
     def aim(self, angles: list[float]) -> None:
         """Change all the target angles and nothing else."""
@@ -98,6 +99,8 @@ class World:
         except mujoco.FatalError:
             mujoco.mj_resetData(model, data)  # the next world must not inherit a half-done step
             raise
+        if data.time < self._state[0] + 0.99 * CYCLE:  # MuJoCo gives up by resetting, and the clock with the rest
+            raise mujoco.FatalError("the physics diverged")
         mujoco.mj_getState(model, data, self._state, _KEPT)
         self._sensors = self._physics.sensors * _SI_TO_DIGITS
 

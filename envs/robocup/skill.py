@@ -1,0 +1,65 @@
+"""The base class of tasks that leave observing and acting to a `Controller`."""
+
+from typing import Any, ClassVar, Generic
+
+import numpy as np
+
+from ppomux.envs.robocup.controller import Controller, State
+from ppomux.envs.robocup.t1 import Percept
+from ppomux.envs.robocup.task import Task
+
+_SETTINGS = ("action_size", "action_limit", "action_scale", "kp", "kd", "nominal_pose")
+
+
+class Skill(Task, Generic[State]):
+    """It keeps the controller's state for each robot. A subclass adds the start, the commands and the reward.
+
+    Its `advance` must call `sense` once. `wanted` is the command that the controller gets.
+    """
+
+    controller_class: ClassVar[type[Controller]]
+    takes_command = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if controller := vars(cls).get("controller_class"):
+            declared = {name: getattr(controller, name) for name in _SETTINGS}
+            declared["observation_layout"] = {name: len(rule) for name, rule in controller.observation.items()}
+            for name in declared.keys() - vars(cls).keys():
+                setattr(cls, name, declared[name])
+
+    def __init__(self, num_envs: int) -> None:
+        super().__init__(num_envs)
+        self._controller: Controller[State] = self.controller_class()
+        self._states = np.zeros((num_envs, self._controller.state_size))
+        self.controller_state = self._controller.unpack(self._states)  # of all robots, and always up to date
+        self.wanted = np.zeros((num_envs, 3))
+
+    def tuned_controller(self) -> Controller[State]:
+        """The controller, with the gains, pose and scale that this task has now."""
+        vars(self._controller).update({name: getattr(self, name) for name in _SETTINGS})
+        return self._controller
+
+    def state_of(self, ids: np.ndarray) -> State:
+        return self._controller.unpack(self._states[ids])
+
+    def sense(self, ids: np.ndarray, percept: Percept) -> State:
+        """Give the controller a percept, and return its new state."""
+        state = self.tuned_controller().sense(self.state_of(ids), percept, self.wanted[ids])
+        self._states[ids] = self._controller.pack(state)
+        return state
+
+    def begin(self, env: int, percept: Percept, options: dict[str, Any]) -> None:
+        self._states[env] = 0
+        self.sense(np.array([env]), percept)
+
+    def observe(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        return self.tuned_controller().observe(self.state_of(ids), percept)
+
+    def targets(self, ids: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        state, targets = self.tuned_controller().act(self.state_of(ids), actions)
+        self._states[ids] = self._controller.pack(state)
+        return targets
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self.tuned_controller().describe()

@@ -1,0 +1,69 @@
+"""An agent as plain layers in an .npz file."""
+
+import io
+import json
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from ppomux.algos.support.agent import Agent, Remembers, Stacked
+from ppomux.algos.support.origin import probes
+from ppomux.net.errors import PpomuxError
+
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "identity": lambda x: x,
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+}
+_ADVICE = "this policy is more than a stack of layers: export it as .onnx"
+
+
+def to_npz(agent: Agent, observation_space: gym.Space, metadata: dict[str, Any]) -> bytes:
+    if not isinstance(agent, Stacked) or isinstance(agent, Remembers):
+        raise PpomuxError(_ADVICE)
+    if agent.actions.whole.any():
+        raise PpomuxError("the .npz form cannot round this env's actions to whole numbers: export it as .onnx")
+    arrays = _arrays(agent)
+    # A changed algorithm file may do more than its parts show, so hold the arrays to the agent.
+    obs = agent.inputs(probes(observation_space), {})["obs"]
+    obs = np.vstack([obs, arrays["obs_mean"] + arrays["obs_std"] * np.cos(obs + np.arange(obs.shape[1]))], dtype="f4")
+    with torch.no_grad():
+        expected = agent(obs=torch.from_numpy(obs)).numpy()
+    if not np.allclose(_act(arrays, obs), expected, rtol=1e-3, atol=1e-3 * (1e-3 + np.abs(expected).max())):
+        raise PpomuxError(_ADVICE)
+    file = io.BytesIO()
+    np.savez(file, metadata=json.dumps(metadata), **arrays)
+    return file.getvalue()
+
+
+def _arrays(agent: Stacked) -> dict[str, Any]:
+    layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+    activations: list[str] = []
+    for layer in agent.actor:
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            layers.append((layer.weight, layer.bias))
+            activations.append("identity")
+        elif (name := type(layer).__name__.lower()) in ACTIVATIONS and activations:
+            activations[-1] = name
+        else:
+            raise PpomuxError(_ADVICE)
+    (weight, bias), bounds = layers[-1], agent.bounds
+    layers[-1] = bounds.scale[:, None] * weight, bounds.scale * bias + bounds.centre
+    scaler = agent.obs_normalizer
+    tensors = {"obs_mean": scaler.mean, "obs_std": scaler.std(), "action_low": bounds.low, "action_high": bounds.high}
+    for number, (weight, bias) in enumerate(layers):
+        tensors |= {f"weight_{number}": weight, f"bias_{number}": bias}
+    arrays = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
+    return arrays | {"obs_clip": np.float32(scaler.limit), "activations": activations}
+
+
+def _act(arrays: dict[str, Any], obs: np.ndarray) -> np.ndarray:
+    x = np.clip((obs - arrays["obs_mean"]) / arrays["obs_std"], -arrays["obs_clip"], arrays["obs_clip"])
+    for number, activation in enumerate(arrays["activations"]):
+        x = ACTIVATIONS[activation](x @ arrays[f"weight_{number}"].T + arrays[f"bias_{number}"])
+    return np.clip(x, arrays["action_low"], arrays["action_high"])
