@@ -54,19 +54,19 @@ class Args(RunArgs):
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: NonNegative = 4e-4
+    learning_rate: NonNegative = 1e-3
     """Adam's step size at the start, and the most that it gets"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
     final_learning_rate: NonNegative = 0.0
     """where the annealing ends"""
-    desired_kl: Positive | None = 0.05
+    desired_kl: Positive | None = 0.04
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
     gamma: Fraction = 0.995
     """the discount factor γ"""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.9
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: Minibatches = 16
+    num_minibatches: Minibatches = 8
     """gradient steps per pass over a rollout"""
     update_epochs: Count = 10
     """passes over a rollout"""
@@ -76,7 +76,7 @@ class Args(RunArgs):
     """likewise stop rewarding the critic for moving far from its old values"""
     vf_clip_coef: Positive | None = None
     """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
-    ent_coef: Finite = 0.0
+    ent_coef: Finite = 0.004
     """the weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
@@ -92,6 +92,8 @@ class Args(RunArgs):
     """scale rewards so that discounted returns have unit variance"""
     hidden: tuple[Count, ...] = (128, 128)
     """the layer widths of the actor, and of the critic"""
+    critic_norm: bool = True
+    """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
     init_log_std: Finite = -0.5
     """the log of the action noise at the start"""
 
@@ -132,14 +134,14 @@ class Normalizer(nn.Module):
         self.mean += share * shift
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
     """Orthogonal weights keep the signal's size through the layers. A small `last_gain` starts the output near 0."""
     layers: list[nn.Module] = []
     for width, gain in [*((width, math.sqrt(2)) for width in hidden), (outputs, last_gain)]:
         linear = nn.Linear(inputs, width)
         nn.init.orthogonal_(linear.weight, gain)
         nn.init.zeros_(linear.bias)
-        layers += [linear, nn.ELU()]
+        layers += [linear, nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), nn.ELU()) if norm else nn.ELU()]
         inputs = width
     return nn.Sequential(*layers[:-1])
 
@@ -168,7 +170,7 @@ class Agent(nn.Module):
         self.return_normalizer = Normalizer()
         obs_size = len(self.obs_normalizer.mean)
         self.actor = mlp(obs_size, args.hidden, self.actions.size, last_gain=0.01)
-        self.critic = mlp(obs_size + self.wiring.critic_inputs, args.hidden, 1, last_gain=1.0)
+        self.critic = mlp(obs_size + self.wiring.critic_inputs, args.hidden, 1, 1.0, norm=self.wiring.critic_norm)
         self.log_std = nn.Parameter(torch.full((self.actions.size,), float(args.init_log_std)))
 
     def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:

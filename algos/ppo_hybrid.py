@@ -61,7 +61,7 @@ class Args(RunArgs):
     """lower the learning rate linearly over the run"""
     final_learning_rate: NonNegative = 0.0
     """where the annealing ends"""
-    desired_kl: Positive | None = 0.05
+    desired_kl: Positive | None = 0.04
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
     gamma: Fraction = 0.99
     """the discount factor γ"""
@@ -137,14 +137,14 @@ class Normalizer(nn.Module):
         self.mean += share * shift
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
     """Orthogonal weights keep the signal's size through the layers. A small `last_gain` starts the output near 0."""
     layers: list[nn.Module] = []
     for width, gain in [*((width, math.sqrt(2)) for width in hidden), (outputs, last_gain)]:
         linear = nn.Linear(inputs, width)
         nn.init.orthogonal_(linear.weight, gain)
         nn.init.zeros_(linear.bias)
-        layers += [linear, nn.ELU()]
+        layers += [linear, nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), nn.ELU()) if norm else nn.ELU()]
         inputs = width
     return nn.Sequential(*layers[:-1])
 

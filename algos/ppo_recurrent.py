@@ -135,14 +135,14 @@ class Normalizer(nn.Module):
         self.mean += share * shift
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
     """Orthogonal weights keep the signal's size through the layers. A small `last_gain` starts the output near 0."""
     layers: list[nn.Module] = []
     for width, gain in [*((width, math.sqrt(2)) for width in hidden), (outputs, last_gain)]:
         linear = nn.Linear(inputs, width)
         nn.init.orthogonal_(linear.weight, gain)
         nn.init.zeros_(linear.bias)
-        layers += [linear, nn.ELU()]
+        layers += [linear, nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), nn.ELU()) if norm else nn.ELU()]
         inputs = width
     return nn.Sequential(*layers[:-1])
 

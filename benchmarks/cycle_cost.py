@@ -11,9 +11,11 @@ import psutil
 
 from ppomux.algos.ppo_continuous import GATHER
 from ppomux.envs import SocketVectorEnv
+from ppomux.envs.robocup import binary
 from ppomux.envs.robocup.driver import RobotDriver
-from ppomux.envs.robocup.servers.fast.commands import CommandParser
-from ppomux.envs.robocup.servers.fast.world import Physics, World
+from ppomux.envs.robocup.servers.fast.commands import Commands
+from ppomux.envs.robocup.servers.fast.physics import Physics
+from ppomux.envs.robocup.servers.fast.world import World
 from ppomux.envs.robocup.servers.model import robot_on_plane
 from ppomux.envs.robocup.t1 import SUBSTEPS
 from ppomux.envs.robocup.tasks.stand import Stand
@@ -33,7 +35,7 @@ class Cost(NamedTuple):
 
 class RecordingDriver(RobotDriver):
     def __init__(self) -> None:
-        super().__init__(Stand(NUM_ENVS))
+        super().__init__(Stand(NUM_ENVS), fast=True)
         self.sent: list[list[bytes]] = [[] for _ in range(NUM_ENVS)]
 
     def reset_messages(self, env: int, seed: int | None, options: dict | None) -> Sequence[bytes]:
@@ -56,8 +58,9 @@ def measure() -> Cost:
     try:
         driver = RecordingDriver()
         server, client = _collect(driver)
-        cycles = sum(map(len, driver.sent))
-        return Cost(*(1e6 * seconds / cycles for seconds in (*_replay(driver.sent), server, client)))
+        scripts = [[cycle for message in messages for cycle in _cycles(message)] for messages in driver.sent]
+        cycles = sum(map(len, scripts))
+        return Cost(*(1e6 * seconds / cycles for seconds in (*_replay(scripts), server, client)))
     finally:
         set_batch_scheduling(0, False)
         os.sched_setaffinity(0, cores)
@@ -81,14 +84,24 @@ def _collect(driver: RecordingDriver) -> tuple[float, float]:
         return sum(server.cpu_times()[:2]) - server_before, client
 
 
-def _replay(sent: list[list[bytes]]) -> list[float]:
+def _cycles(message: bytes) -> list[Commands]:
+    """A binary message as the commands of each cycle that it stands for."""
+    if message.startswith(binary.RESET):
+        _, beam, beam_cycles, rows, _ = binary.read_reset(message, 256)
+    else:
+        beam, beam_cycles, rows = [], 0, np.frombuffer(message, offset=binary.HEAD)[None]
+    gains = np.frombuffer(message[binary.MARK : binary.HEAD]).reshape(-1, 2).tolist()
+    motors = [{n: [angle, 0, *gains[n], 0] for n, angle in enumerate(row)} for row in rows.tolist()]
+    return [Commands(beam if cycle < beam_cycles else None, commands) for cycle, commands in enumerate(motors)]
+
+
+def _replay(sent: list[list[Commands]]) -> list[float]:
     """Time a loop of nothing but `mj_step` over the same motion, one robot after another, on both models."""
     physics, official, seconds = Physics(), robot_on_plane().compile(), [0.0, 0.0]
     motors = [official.actuator(physics.model.actuator(n).name).id for n in range(physics.model.nu)]
-    for messages in sent:
+    for cycles in sent:
         world, script = World(physics), []
-        for message in messages:  # work out each cycle's controls, and the state after each beam, beforehand
-            commands = CommandParser().parse(message)
+        for commands in cycles:  # work out each cycle's controls, and the state after each beam, beforehand
             world.apply(commands)
             script.append((world.control.copy(), world.pose.copy() if commands.beam else None))
         world.step()  # puts its gains into the model

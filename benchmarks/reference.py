@@ -1,40 +1,69 @@
-"""Learning results: trains each env with its defaults for several seeds, and reports every seed.
+"""Learning results: trains each env of a suite with the defaults for several seeds, and reports every seed.
 
-    python benchmarks/reference.py              # HalfCheetah, Hopper and Walker2d against CleanRL's published PPO
-    python benchmarks/reference.py --suite hybrid
+    python benchmarks/reference.py --suite mujoco
 
 Finished runs under --folder are kept, and unfinished ones are resumed, so it can be stopped and started again.
 """
 
+import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tyro
 
 from ppomux.algos.support.curves import read_curves
 
-# By suite: the algorithm, and for each env its steps and CleanRL's published mean return.
-SUITES: dict[str, tuple[str, dict[str, tuple[int, str]]]] = {
-    "continuous": (
-        "ppo_continuous",
-        {
-            "Hopper-v4": (1_000_000, "2383 ± 272"),
-            "Walker2d-v4": (1_000_000, "2288 ± 572"),
-            "HalfCheetah-v4": (1_000_000, "1443 ± 46"),
-        },
-    ),
-    "hybrid": ("ppo_hybrid", {"CartPole-v1": (500_000, "490"), "Acrobot-v1": (500_000, "-86")}),
+ROOT = Path(__file__).resolve().parent.parent
+EVAL_EPISODES = 20
+
+
+class Entry(NamedTuple):
+    env_id: str
+    steps: int
+    command: str = "train"
+    flags: str = ""
+    published: float | None = None  # the best PPO result that others report
+
+    @property
+    def name(self) -> str:
+        return self.env_id.rpartition(":")[2]
+
+
+SUITES = {
+    "mujoco": [
+        Entry("Humanoid-v4", 1_000_000, published=787),
+        Entry("Ant-v4", 1_000_000, published=3258),
+        Entry("Walker2d-v4", 1_000_000, published=3589),
+        Entry("Hopper-v4", 1_000_000, published=2609),
+        Entry("HalfCheetah-v4", 1_000_000, published=5819),
+    ],
+    "discrete": [
+        Entry("CartPole-v1", 500_000, "train-hybrid", published=490),
+        Entry("Acrobot-v1", 500_000, "train-hybrid", published=-86),
+    ],
+    "memory": [
+        Entry("benchmarks.no_velocity:CartPoleNoVelocity-v1", 200_000, "train-recurrent"),
+        Entry("benchmarks.no_velocity:CartPoleNoVelocity-v1", 200_000, "train-hybrid"),
+        Entry("benchmarks.no_velocity:PendulumNoVelocity-v1", 200_000, "train-recurrent"),
+        Entry("benchmarks.no_velocity:PendulumNoVelocity-v1", 200_000),
+    ],
+    # These need: pip install minigrid gymnasium-robotics
+    "others": [
+        Entry("minigrid:MiniGrid-Empty-8x8-v0", 100_000, "train-hybrid", "--wrappers minigrid.wrappers:ImgObsWrapper"),
+        Entry("gymnasium_robotics:FetchReachDense-v4", 100_000),
+    ],
 }
 
 
 @dataclass
 class Options:
-    suite: Literal["continuous", "hybrid"] = "continuous"
+    suite: Literal["mujoco", "discrete", "memory", "others"] = "mujoco"
     seeds: tuple[int, ...] = (1, 2, 3)
     folder: Path = Path("runs/reference")
     jobs: int = 2
@@ -43,45 +72,61 @@ class Options:
     """also draw the learning curves into this PNG"""
 
 
-def train(algorithm: str, env_id: str, steps: int, seed: int, folder: Path) -> None:
-    if (folder / "last.pt").exists():
-        flags = ["--resume", str(folder)]
-    else:
-        flags = f"--env-id {env_id} --seed {seed} --total-timesteps {steps} --eval-interval 0 --cpus 1".split()
-        flags += ["--run-dir", str(folder)]
-    if not (points := read_curves(folder).get("charts/SPS")) or points[-1].step < steps:
-        subprocess.run(
-            [sys.executable, "-m", f"ppomux.algos.{algorithm}", *flags], check=True, stdout=subprocess.DEVNULL
-        )
+def ppomux(*arguments: object) -> str:
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.check_output([sys.executable, "-m", "ppomux", *map(str, arguments)], env=environment, text=True)
+
+
+def measure(entry: Entry, seed: int, folder: Path) -> dict[str, Any]:
+    """Train if need be. Return the evaluation of the last weights, with the training curve."""
+    if not (points := read_curves(folder).get("charts/SPS")) or points[-1].step < entry.steps:
+        flags = f"--env-id {entry.env_id} --seed {seed} --total-timesteps {entry.steps} --eval-interval 0 --cpus 1"
+        new = [*flags.split(), *entry.flags.split(), "--run-dir", folder]
+        ppomux(entry.command, *(["--resume", folder] if (folder / "last.pt").exists() else new))
+    if not (file := folder / "reference.json").exists():
+        file.write_text(ppomux("eval", folder / "last.pt", "--episodes", EVAL_EPISODES, "--json"))
+    result = json.loads(file.read_text()) | {"curve": read_curves(folder)["charts/return_last_100"]}
+    print(f"  {folder.name}: {result['mean_return']:.2f} {result['metrics'] or ''}", file=sys.stderr)
+    return result
+
+
+def cell(values: list[float]) -> str:
+    digits = 0 if max(map(abs, values)) >= 10 else 2
+    return f"**{np.mean(values):.{digits}f}** ({', '.join(f'{value:.{digits}f}' for value in values)})"
 
 
 def main(options: Options) -> None:
-    algorithm, envs = SUITES[options.suite]
-    folders = {(env, seed): options.folder / f"{env}-seed{seed}" for seed in options.seeds for env in envs}
+    entries = SUITES[options.suite]
     with ThreadPoolExecutor(options.jobs) as pool:
-        jobs = [pool.submit(train, algorithm, env, envs[env][0], seed, path) for (env, seed), path in folders.items()]
-        for job in jobs:
-            job.result()
-    curves = {key: read_curves(folder)["charts/return_last_100"] for key, folder in folders.items()}
+        jobs = {
+            (entry, seed): pool.submit(measure, entry, seed, options.folder / f"{entry.name}-{entry.command}-{seed}")
+            for seed in options.seeds
+            for entry in entries
+        }
+        results = {entry: [jobs[entry, seed].result() for seed in options.seeds] for entry in entries}
 
-    print("| Env | " + " | ".join(f"Seed {seed}" for seed in options.seeds) + " | Mean ± SD | CleanRL |")
-    print("|---" * (len(options.seeds) + 3) + "|")
-    for env, (_, published) in envs.items():
-        returns = [curves[env, seed][-1].value for seed in options.seeds]
-        cells = [env, *(f"{value:.0f}" for value in returns), f"{np.mean(returns):.0f} ± {np.std(returns):.0f}"]
-        print("| " + " | ".join([*cells, published]) + " |")
-
+    print("| Env | Command | Last 100 in training | Noiseless | Success | Published |\n|---|---|---|---|---|---|")
+    for entry, runs in results.items():
+        returns = cell([run["curve"][-1].value for run in runs]), cell([run["mean_return"] for run in runs])
+        success = cell([run["metrics"]["success"] for run in runs]) if "success" in runs[0]["metrics"] else ""
+        print(f"| {entry.name} | `{entry.command}` | {' | '.join(returns)} | {success} | {entry.published or ''} |")
     if options.curves:
-        from matplotlib.figure import Figure
+        draw(results, options.seeds, options.curves)
 
-        figure = Figure(figsize=(3.6 * len(envs), 3), layout="constrained")
-        for axes, (env, (_, published)) in zip(figure.subplots(1, len(envs)), envs.items(), strict=True):
-            for seed in options.seeds:
-                axes.plot(*np.array(curves[env, seed]).T[:2], label=f"seed {seed}", linewidth=1)
-            axes.axhline(float(published.split()[0]), color="grey", linestyle="--", label="CleanRL, final")
-            axes.set(title=env, xlabel="steps", ylabel="return, last 100 episodes")
-            axes.legend(fontsize=8)
-        figure.savefig(options.curves, dpi=90)
+
+def draw(results: dict[Entry, list[dict[str, Any]]], seeds: tuple[int, ...], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3 * len(results), 2.8), layout="constrained")
+    for axes, (entry, runs) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
+        for seed, run in zip(seeds, runs, strict=True):
+            axes.plot(*np.array(run["curve"]).T[:2], label=f"seed {seed}", linewidth=1)
+        if entry.published:
+            axes.axhline(entry.published, color="grey", linestyle="--", label="published, final")
+        axes.set(title=entry.name, xlabel="steps")
+    figure.axes[0].set(ylabel="return, last 100 episodes")
+    figure.axes[0].legend(fontsize=8)
+    figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
 
 from ppomux.envs.robocup.driver import RobotDriver
 from ppomux.envs.robocup.tasks.stand import Stand
@@ -29,7 +29,7 @@ class BlockingStand(gym.Env):
     """T1Stand-v0 over a plain blocking socket. It has ppomux's own parser and task, so those cost both sides alike."""
 
     def __init__(self, address: Address) -> None:
-        self.driver = RobotDriver(Stand(1))
+        self.driver = RobotDriver(Stand(1))  # which speaks text until it is told of a better offer
         self.observation_space, self.action_space = self.driver.observation_space, self.driver.action_space
         self.sock = socket.create_connection(address)
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -51,41 +51,48 @@ class BlockingStand(gym.Env):
         return obs[0], rewards[0], terminated[0], truncated[0], {}
 
 
-def stand(exits: contextlib.ExitStack) -> PPO:
+def stand(exits: contextlib.ExitStack, count: int) -> VecEnv:
     logs = Path(exits.enter_context(tempfile.TemporaryDirectory()))
-    servers = [ServerProcess(["ppomux.envs.robocup.servers.official"], logs / f"{n}.log") for n in range(20)]
+    servers = [ServerProcess(["ppomux.envs.robocup.servers.official"], logs / f"{n}.log") for n in range(count)]
     for server in servers:
         server.start()
         exits.callback(server.stop)
-    envs = exits.enter_context(contextlib.closing(SubprocVecEnv([partial(BlockingStand, s.address) for s in servers])))
-    settings: dict[str, Any] = {"n_steps": 256, "batch_size": 512, "n_epochs": 5, "learning_rate": 1e-4}
-    settings |= {"gamma": 0.95, "gae_lambda": 0.95, "clip_range": 0.13, "ent_coef": 0.03}
-    return PPO("MlpPolicy", envs, **settings, policy_kwargs=_network([512, 256, 128], 0.0), seed=1)
+    return SubprocVecEnv([partial(BlockingStand, server.address) for server in servers])
 
 
-def hopper(exits: contextlib.ExitStack, kind: type[DummyVecEnv | SubprocVecEnv]) -> PPO:
-    envs = exits.enter_context(contextlib.closing(VecNormalize(kind([partial(gym.make, "Hopper-v4")] * 8))))
-    settings: dict[str, Any] = {"n_steps": 256, "batch_size": 128, "n_epochs": 10, "learning_rate": 4e-4}
-    settings |= {"gamma": 0.995, "gae_lambda": 0.95}
-    return PPO("MlpPolicy", envs, **settings, policy_kwargs=_network([128, 128], -0.5), seed=1)
-
-
-def _network(hidden: list[int], log_std: float) -> dict[str, Any]:
-    return {"net_arch": {"pi": hidden, "vf": hidden}, "activation_fn": torch.nn.ELU, "log_std_init": log_std}
+def equivalent(envs: VecEnv, flags: dict[str, Any]) -> PPO:
+    """Stable-Baselines3's PPO with the settings of ppomux's flags. It has no steered rate and no normalised critic."""
+    hidden = flags["hidden"]
+    network = {"net_arch": {"pi": hidden, "vf": hidden}, "activation_fn": torch.nn.ELU}
+    same = ("learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm", "target_kl", "seed")
+    return PPO(
+        "MlpPolicy",
+        envs,
+        n_steps=flags["num_steps"],
+        batch_size=flags["num_envs"] * flags["num_steps"] // flags["num_minibatches"],
+        n_epochs=flags["update_epochs"],
+        clip_range=flags["clip_coef"],
+        clip_range_vf=(flags["vf_clip_coef"] or flags["clip_coef"]) if flags["clip_vloss"] else None,
+        policy_kwargs=network | {"log_std_init": flags["init_log_std"]},
+        **{name: flags[name] for name in same},
+    )
 
 
 def main() -> None:
-    contenders = {
-        "stand": stand,
-        "hopper-dummy": partial(hopper, kind=DummyVecEnv),
-        "hopper-subproc": partial(hopper, kind=SubprocVecEnv),
-    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contender", choices=contenders)
+    parser.add_argument("contender", choices=("official", "dummy", "subproc"), help="where the envs run")
+    parser.add_argument("flags", type=json.loads, help="the Args of the ppomux run that it is compared with, as JSON")
     parser.add_argument("threads", type=int, nargs="+", help="torch's threads, for each update in turn")
     args = parser.parse_args()
+    flags = args.flags
     with contextlib.ExitStack() as exits:
-        model = contenders[args.contender](exits)  # type: ignore[operator]
+        if args.contender == "official":
+            envs = stand(exits, flags["num_envs"])
+        else:
+            kind = DummyVecEnv if args.contender == "dummy" else SubprocVecEnv
+            plain = kind([partial(gym.make, flags["env_id"])] * flags["num_envs"])
+            envs = VecNormalize(plain, norm_obs=flags["norm_obs"], norm_reward=flags["norm_reward"])
+        model = equivalent(exits.enter_context(contextlib.closing(envs)), flags)
         for threads in args.threads:
             torch.set_num_threads(threads)
             began, steps = time.time(), model.n_steps * model.n_envs

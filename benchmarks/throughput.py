@@ -1,10 +1,14 @@
-"""Speed and memory, side by side with Stable-Baselines3. Run it on an otherwise idle Linux machine.
+"""Speed and memory, side by side with Stable-Baselines3 and with release 0.1. It needs an idle Linux machine.
 
 The contenders of each part take turns, --rounds times, and the tables give medians.
 """
 
+import dataclasses
+import json
 import statistics
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,36 +20,49 @@ import tyro
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # benchmarks/ is not installed
 
 from benchmarks import cycle_cost
-from benchmarks.timing import Timing, median, time_ppomux, time_sb3
+from benchmarks.timing import ROOT, Timing, median, time_ppomux, time_sb3
+from ppomux.algos.ppo_continuous import Args
+from ppomux.algos.support.launch import parse
 from ppomux.net.process import usable_cores
 
 # The settings that teams train T1Stand-v0 with. The KL stop is off, so that everyone does the same work.
 TEAMS = (
     "--env-id T1Stand-v0 --update-epochs 5 --learning-rate 1e-4 --no-anneal-lr --gamma 0.95 --gae-lambda 0.95 "
-    "--clip-coef 0.13 --ent-coef 0.03 --hidden 512 256 128 --init-log-std 0"
+    "--clip-coef 0.13 --ent-coef 0.03 --hidden 512 256 128 --init-log-std 0 --no-clip-vloss --no-critic-norm "
+    "--desired-kl None"
 )
-Part = Literal["stand", "cycle", "tails", "hopper", "opensim"]
+RELEASE, RELEASE_WALK_STEPS = "e268d66", 2_500_000
+Part = Literal["walk", "stand", "cycle", "tails", "hopper", "opensim"]
 
 
 @dataclass
 class Options:
-    parts: tuple[Part, ...] = ("stand", "cycle", "tails", "hopper")
+    parts: tuple[Part, ...] = ("walk", "stand", "cycle", "tails", "hopper")
     """opensim needs `make opensim`"""
     rounds: int = 3
 
 
-def ours(flags: str, envs: int, steps: int, updates: int, minibatch: int = 512) -> Callable[[], Timing]:
-    sizes = f"--num-envs {envs} --num-steps {steps} --total-timesteps {envs * steps * updates}"
-    return partial(time_ppomux, f"{flags} {sizes} --num-minibatches {max(1, round(envs * steps / minibatch))}")
+def sized(flags: str, envs: int, steps: int, updates: int, minibatch: int | None = 512) -> str:
+    """With no `minibatch` size, their number stays the default."""
+    flags += f" --num-envs {envs} --num-steps {steps} --total-timesteps {envs * steps * updates}"
+    return f"{flags} --num-minibatches {max(1, round(envs * steps / minibatch))}" if minibatch else flags
 
 
-def theirs(contender: str, updates: int) -> Callable[[], Timing]:
-    """The first round tries one thread and all cores, each for `updates - 1` updates. Later rounds use the better."""
+def ours(flags: str, envs: int, steps: int, updates: int) -> Callable[[], Timing]:
+    return partial(time_ppomux, sized(flags, envs, steps, updates))
+
+
+def theirs(contender: str, flags: str, updates: int) -> Callable[[], Timing]:
+    """Stable-Baselines3 with the settings that ppomux takes from `flags`.
+
+    The first round tries one thread and all cores, each for `updates - 1` updates. Later rounds use the better.
+    """
+    args = json.dumps(dataclasses.asdict(parse(Args, flags.split())))
     settings = sorted({1, usable_cores()})
 
     def run() -> Timing:
         plan = [settings[-1], *(threads for threads in settings for _ in range(updates - 1))]
-        timing, best = time_sb3(" ".join(map(str, [contender, *plan])))
+        timing, best = time_sb3([contender, args, *map(str, plan)])
         settings[:] = [best]
         print(f"  {contender} runs with {best} thread(s)", file=sys.stderr)
         return timing
@@ -53,28 +70,46 @@ def theirs(contender: str, updates: int) -> Callable[[], Timing]:
     return run
 
 
-def compare(title: str, contenders: dict[str, Callable[[], Timing]], rounds: int) -> None:
-    """Print a table whose ratios are to the first contender."""
+def compare(title: str, contenders: dict[str, Callable[[], Timing]], rounds: int) -> list[Timing]:
+    """Print a table whose ratios are to the first contender, and return the medians."""
     timings: dict[str, list[Timing]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
             timings[name].append(run())
             print(f"  {name}: {timings[name][-1]}", file=sys.stderr)
     base = median(next(iter(timings.values())))
-    print(f"\n| {title} | Steps/s | Range | First update, s | Memory, MiB |\n|---|---|---|---|---|")
+    print(f"\n| {title} | Steps/s | Range | First update, s | Memory, MiB | Trainer's CPU, µs per step |")
+    print("|---" * 6 + "|")
     for name, runs in timings.items():
         rates = [run.steps_per_second for run in runs]
-        speed, first, memory = (f"{x:.0f} ({x / y:.2f}×)" for x, y in zip(median(runs), base, strict=True))
-        print(f"| {name} | {speed} | {min(rates):.0f} to {max(rates):.0f} | {first} | {memory} |", flush=True)
+        speed, *rest = (f"{x:.0f} ({x / y:.2f}×)" if y else "" for x, y in zip(median(runs), base, strict=True))
+        print(f"| {name} | {speed} | {min(rates):.0f} to {max(rates):.0f} | {' | '.join(rest)} |", flush=True)
+    return list(map(median, timings.values()))
+
+
+def walk(rounds: int) -> None:
+    """Each side with its own defaults. The release comes from this checkout's history."""
+    with tempfile.TemporaryDirectory() as release:
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+        contenders: dict[str, Callable[[], Timing]] = {
+            "release 0.1": partial(time_ppomux, "--total-timesteps 51200", Path(release)),
+            "this checkout": partial(time_ppomux, "--total-timesteps 102400"),
+        }
+        then, _ = compare("T1Walk-v0", contenders, rounds)
+    print(f"\nAt that rate, the release's default run takes {RELEASE_WALK_STEPS / then.steps_per_second:.0f} s.")
 
 
 def main(options: Options) -> None:
     rounds = options.rounds
+    if "walk" in options.parts:
+        walk(rounds)
     if "stand" in options.parts:
         contenders = {
-            "Stable-Baselines3, 20 official servers": theirs("stand", 2),
+            "Stable-Baselines3, 20 official servers": theirs("official", sized(TEAMS, 20, 256, 2), 2),
             "ppomux, 20 official servers": ours(f"{TEAMS} --server official", 20, 256, 2),
             "ppomux, fast server, 20 envs": ours(TEAMS, 20, 256, 4),
+            "ppomux, fast server, 20 envs, draft physics": ours(f"{TEAMS} --physics draft", 20, 256, 4),
             "ppomux, fast server, 200 envs × 64 steps": ours(TEAMS, 200, 64, 3),
         }
         compare("T1Stand-v0", contenders, rounds)
@@ -89,10 +124,11 @@ def main(options: Options) -> None:
     if "tails" in options.parts:
         compare("20 sleeping envs", both_ways("--env-id benchmarks.sleepy:Sleepy-v0", 20, 64, 3), rounds)
     if "hopper" in options.parts:
+        hopper = sized("--env-id Hopper-v4", 8, 256, 8, minibatch=None)
         contenders = {
-            "Stable-Baselines3, DummyVecEnv": theirs("hopper-dummy", 3),
-            "Stable-Baselines3, SubprocVecEnv": theirs("hopper-subproc", 3),
-            "ppomux": ours("--env-id Hopper-v4", 8, 256, 5, minibatch=128),
+            "Stable-Baselines3, DummyVecEnv": theirs("dummy", hopper, 4),
+            "Stable-Baselines3, SubprocVecEnv": theirs("subproc", hopper, 4),
+            "ppomux": partial(time_ppomux, hopper),
         }
         compare("Hopper-v4, 8 envs", contenders, rounds)
     if "opensim" in options.parts:

@@ -1,14 +1,19 @@
 """Runs one trainer as a process of its own, and measures it from outside."""
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+import psutil
 
 from ppomux.algos.support.curves import read_curves
 from ppomux.net.process import tree_memory
@@ -20,25 +25,27 @@ class Timing(NamedTuple):
     steps_per_second: float  # real transitions, collection and update together, after the first update
     first_update: float  # seconds from the process's start
     memory: float  # MiB of PSS in the whole process tree, after the first update
+    trainer_cpu: float = 0.0  # µs per step in the trainer's own process, after the first update
 
 
 def median(timings: list[Timing]) -> Timing:
     return Timing(*map(statistics.median, zip(*timings, strict=True)))
 
 
-def time_ppomux(flags: str) -> Timing:
+def time_ppomux(flags: str, checkout: Path = ROOT) -> Timing:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
-        began, memory, _ = _run(
-            ["ppomux.algos.ppo_continuous", *flags.split(), "--eval-interval=0", f"--run-dir={folder}"]
-        )
+        script = [str(checkout / "algos/ppo_continuous.py"), *flags.split(), "--eval-interval=0", f"--run-dir={folder}"]
+        began, memory, _, cpu = _run(script, checkout)
         first, *rest = read_curves(folder)["charts/transitions"]
-    return Timing(sum(point.value for point in rest) / (rest[-1].time - first.time), first.time - began, memory)
+    steps = sum(point.value for point in rest)
+    cpu_seconds = np.ptp(np.interp([first.time, rest[-1].time], [t for t, _ in cpu], [used for _, used in cpu]))
+    return Timing(steps / (rest[-1].time - first.time), first.time - began, memory, 1e6 * cpu_seconds / steps)
 
 
-def time_sb3(flags: str) -> tuple[Timing, int]:
-    """The timing with the best of the thread settings that `flags` lists, and that setting."""
-    began, memory, lines = _run(["benchmarks.sb3_baseline", *flags.split()])
+def time_sb3(arguments: list[str]) -> tuple[Timing, int]:
+    """The timing with the best of the thread settings that `arguments` list, and that setting."""
+    began, memory, lines, _ = _run(["-m", "benchmarks.sb3_baseline", *arguments], ROOT)
     first, *rest = (json.loads(line.removeprefix("step ")) for line in lines)
     rates = {
         threads: statistics.harmonic_mean([update["rate"] for update in rest if update["threads"] == threads])
@@ -48,18 +55,24 @@ def time_sb3(flags: str) -> tuple[Timing, int]:
     return Timing(rates[best], first["time"] - began, memory), best
 
 
-def _run(command: list[str]) -> tuple[float, float, list[str]]:
-    """Return the start time, the memory at the first progress line, and the progress lines."""
-    began, memory, lines = time.time(), 0.0, []
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(
-        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, env=environment
-    ) as child:
+def _run(command: list[str], checkout: Path) -> tuple[float, float, list[str], list[tuple[float, float]]]:
+    """Return the start time, the memory at the first progress line, those lines, and samples of the CPU time used."""
+    began, memory, lines, cpu = time.time(), 0.0, [], []
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, env=environment) as child:
+
+        def sample(process: psutil.Process) -> None:
+            with contextlib.suppress(psutil.Error):
+                while child.returncode is None:
+                    cpu.append((time.time(), sum(process.cpu_times()[:2])))
+                    time.sleep(0.05)
+
+        threading.Thread(target=sample, args=[psutil.Process(child.pid)], daemon=True).start()
         assert child.stdout
         for line in child.stdout:
             if line.startswith("step "):
                 memory = memory or tree_memory(child.pid) / 2**20
                 lines.append(line)
     if child.returncode:
-        sys.exit(f"error: this failed: python -m {' '.join(command)}")
-    return began, memory, lines
+        sys.exit(f"error: this failed: python {' '.join(command)}")
+    return began, memory, lines, cpu

@@ -9,6 +9,7 @@ from ppomux.envs.robocup.tasks.walk import Walk
 
 register_task("T1Stand-v0", Stand)
 register_task("T1Walk-v0", Walk)
+set_defaults("T1Walk-v0", physics="draft")  # here and not in the class: a subclass may need its arms
 register_task("T1Route-v0", Route)
 
 gym.register("Arena-v0", "ppomux.envs.arena:Arena")

@@ -31,6 +31,7 @@ def make(
     seed: int | None = None,
     reward_weights: Mapping[str, float] | None = None,
     server: str = "fast",
+    physics: str | None = None,
     connect: str | None = None,
     envs_per_server: int | None = None,
     action_repeat: int = 1,
@@ -52,7 +53,7 @@ def make(
     if task := robot_task(env_id):
         unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
         _refuse(unusable, f"is for Gymnasium envs, and {env_id} is a robot task")
-        return _robots(num_envs, task, env_kwargs, server, reward_weights, options)
+        return _robots(num_envs, task, env_kwargs, server, physics, reward_weights, options)
     _check_sizes(num_envs, envs_per_server)
     if not 1 <= action_repeat < 1 << 16:
         raise PpomuxError(f"--action-repeat must be from 1 to 65535, got {action_repeat}")
@@ -61,7 +62,8 @@ def make(
     else:
         unusable = {"--env-kwargs": env_kwargs, "--wrappers": wrappers, "--env-index": env_index}
         _refuse(unusable, "cannot reach the servers of --connect, which make their own envs: give it to ppomux serve")
-    unusable = {f"--server {server}": server != "fast", "--reward-weights": reward_weights}
+    unusable = {f"--server {server}": server != "fast", "--physics draft": physics == "draft"}
+    unusable |= {"--reward-weights": reward_weights}
     _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
     if render_mode:
         env_kwargs["render_mode"] = render_mode
@@ -74,8 +76,8 @@ def make(
 def make_robots(num_envs: int, task: type[Task], server: str = "fast", **kwargs: Any) -> SocketVectorEnv:
     """The entry point for `gym.make_vec`, which passes the task's arguments and the env's in one heap."""
     options = {name: kwargs.pop(name, None) for name in (*_SERVER_OPTIONS, "render_mode")}
-    reward_weights = kwargs.pop("reward_weights", None)
-    return _robots(num_envs, task, kwargs, server, reward_weights, options)
+    physics, reward_weights = kwargs.pop("physics", None), kwargs.pop("reward_weights", None)
+    return _robots(num_envs, task, kwargs, server, physics, reward_weights, options)
 
 
 def _robots(
@@ -83,6 +85,7 @@ def _robots(
     task_class: type[Task],
     task_kwargs: dict[str, Any],
     server: str,
+    physics: str | None,
     reward_weights: Mapping[str, float] | None,
     options: dict[str, Any],
 ) -> SocketVectorEnv:
@@ -90,6 +93,9 @@ def _robots(
     for name, weight in (reward_weights or {}).items():
         if not isinstance(values.plain(weight, name), int | float) or not math.isfinite(weight):
             raise PpomuxError(f"--reward-weights takes finite numbers, got {name}={weight!r}")
+    if physics not in (None, "draft", "exact"):
+        raise PpomuxError(f"unknown physics {physics!r}: choose draft or exact")
+    _refuse({"--physics draft": physics == "draft" and server != "fast"}, "needs the fast server")
     task = _make_task(task_class, num_envs, task_kwargs)
     if server == "fast":
         command = ["ppomux.envs.robocup.servers.fast"]
@@ -100,7 +106,8 @@ def _robots(
             raise PpomuxError(f"{num_envs} official servers need more memory than this machine has: use fewer envs")
     else:
         raise PpomuxError(f"unknown server {server!r}: choose fast or official")
-    return SocketVectorEnv(RobotDriver(task, reward_weights), num_envs, command, **options)
+    driver = RobotDriver(task, reward_weights, draft=physics == "draft", fast=server == "fast")
+    return SocketVectorEnv(driver, num_envs, command, **options)
 
 
 def _make_task(task_class: type[Task], num_envs: int, kwargs: dict[str, Any]) -> Task:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppomux.envs import (
     Controller,
+    Draft,
     Mirror,
     Percept,
     PpomuxError,
@@ -29,6 +30,7 @@ _NEED_TORCH = {"Policy": "policy", "load": "policy", "Result": "training", "trai
 
 __all__ = [
     "Controller",
+    "Draft",
     "Mirror",
     "Percept",
     "Policy",

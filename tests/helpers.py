@@ -13,6 +13,7 @@ import psutil
 from ppomux.algos import ppo_continuous
 from ppomux.algos.support import checkpoint, loading
 from ppomux.algos.support.launch import parse
+from ppomux.envs.robocup import binary
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame
 
@@ -126,13 +127,16 @@ class Client:
 
 @contextlib.contextmanager
 def tampering_proxy(address, tamper):
-    """Relays to a real server. `tamper(answer)` returns the raw bytes to pass back, or None to hang up."""
+    """Relays to a real server. `tamper(answer)` returns the raw bytes to pass back, or None to hang up.
+
+    It hides the fast server's offer, so robots speak text through it.
+    """
     listener = listen(Address(LOOPBACK, 0))
 
     def relay(sock):
         with contextlib.suppress(OSError), sock, sock.makefile("rb") as file, contextlib.closing(Client(address)) as up:
             while (head := file.read(4)) and (
-                data := tamper(up.ask(file.read(int.from_bytes(head, "big"))))
+                data := tamper(up.ask(file.read(int.from_bytes(head, "big"))).replace(binary.OFFER, b""))
             ) is not None:
                 sock.sendall(data)
 

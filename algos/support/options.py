@@ -56,6 +56,8 @@ class RunArgs:
     """seconds after which a silent server counts as frozen (if None: 10 for robots, else 60)"""
     server_memory_limit: str | None = None
     """restart a server that grows past this size, such as 2G"""
+    physics: Literal["draft", "exact"] = "exact"
+    """draft leaves out what a robot task says it can do without; evaluations are always exact"""
     wrappers: tuple[str, ...] = ()
     """put these around a Gymnasium env, innermost first, as module:Name or 'module:Name(ARGUMENTS)'"""
     env_index: str | None = None
@@ -98,7 +100,8 @@ class RunArgs:
         return getattr(self, name) != getattr(type(self), name, None) if self.given is None else name in self.given
 
     def env_options(self) -> dict[str, Any]:
-        return env_options(vars(self), [name for name in SERVER_SIDE if self.chose(name)])
+        options = env_options(vars(self), [name for name in SERVER_SIDE if self.chose(name)])
+        return options | {"physics": self.physics}
 
 
 def env_options(flags: Mapping[str, Any], chosen: list[str]) -> dict[str, Any]:

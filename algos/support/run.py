@@ -186,7 +186,7 @@ class Run:
         """Now, and not when they are first needed: if they cannot be had, that must not cost any training."""
         args, options = self.args, self.args.env_options()
         if robot_task(args.env_id):
-            options["connect"] = None  # an official server has no room for a second robot
+            options |= {"physics": "exact", "connect": None}  # an official server has no room for a second robot
         try:
             count, first_index = min(EVAL_ENVS, args.eval_episodes), args.num_envs * ranks.size()
             self._eval_envs = self._make_envs(count, first_index, "servers/eval", options)

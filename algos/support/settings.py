@@ -20,7 +20,7 @@ from ppomux.net.errors import PpomuxError
 
 A = TypeVar("A", bound=RunArgs)
 MAX_CONFIG_BYTES = 1 << 20
-_OF_THE_NETWORK = ("hidden", "norm_obs", "memory")  # what --init-from inherits
+_OF_THE_NETWORK = ("hidden", "norm_obs", "critic_norm", "memory")  # what --init-from inherits
 _OF_THE_ENV = ("env_kwargs", "wrappers", "env_index", "action_repeat", "envs_per_server", "step_timeout")  # if the same
 
 
@@ -34,6 +34,8 @@ def resolve(args_class: type[A], given: Mapping[str, Any]) -> A:
     if restarted := ranks.gather(folder_of_job(folder) if ranks.rank() == 0 else None)[0]:
         given |= {"resume": restarted, "init_from": None, "run_dir": None}
     args = from_values(args_class, _layered(args_class, _defaults(args_class, given), given))
+    if "physics" not in given and (args.server != "fast" or args.connect):
+        args.physics = "exact"  # which every server has
     vars(args)["given"] = frozenset(given)
     if args.resume and args.run_dir and Path(args.run_dir).resolve() != Path(args.resume).resolve():
         raise PpomuxError("--resume continues in the run's own folder: for a new folder use --init-from")

@@ -38,13 +38,15 @@ class Start:
         if self.saved:
             checkpoint.check_spaces(self.saved, args.env_id, envs.single_observation_space, envs.single_action_space)
             chosen = Wiring.of(self.saved["description"])
-            if args.scale_actions is not None:
-                self._refuse_change("scale_actions", chosen.scale_actions)
+            for name in ("scale_actions", "critic_norm"):
+                if getattr(args, name, None) is not None and args.chose(name):
+                    self._refuse_change(name, getattr(chosen, name))
             self._keeps_critic = bool(args.resume) or extra == chosen.critic_inputs
             chosen = chosen if self._keeps_critic else dataclasses.replace(chosen, critic_inputs=extra)
         else:
             scaled = not robot_task(args.env_id) if args.scale_actions is None else args.scale_actions
-            chosen = Wiring(scaled, clip_observations=getattr(args, "norm_obs", True), critic_inputs=extra)
+            clipped, normed = getattr(args, "norm_obs", True), getattr(args, "critic_norm", False)
+            chosen = Wiring(scaled, clip_observations=clipped, critic_inputs=extra, critic_norm=normed)
         envs.description[wiring.KEY] = dataclasses.asdict(chosen)
 
     def restore(self, agent: Agent, optimizer: torch.optim.Optimizer, signature: list[list[float]]) -> None:

@@ -1,4 +1,4 @@
-"""How a network is joined to its env. A run fixes this at its start, and its weights mean nothing without it."""
+"""How a network is built and joined to its env. A run fixes this at its start, as its weights depend on it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ class Wiring:
     clip_observations: bool = True  # at ±10, which makes sense only once they are standardised
     whole_pictures: bool = True  # if not, as in format 1: three dimensions of uint8, ÷ 255, without the last edges
     critic_inputs: int = 0
+    critic_norm: bool = False  # the critic's layers are standardised
 
     @staticmethod
     def of(description: dict[str, Any]) -> "Wiring":

@@ -168,17 +168,21 @@ def _plain(value: Any) -> Any:
 def _batch_infos(infos: list[Info]) -> Info:
     """Gymnasium's form: an array per key, and under `_key` which envs have it."""
     batch: Info = {}
+    everyone = np.ones(len(infos), bool)
     for key in sorted(set().union(*infos) - _RESERVED):
-        present = np.array([key in info for info in infos])
         items = [info[key] for info in infos if key in info]
+        present = everyone.copy() if len(items) == len(infos) else np.array([key in info for info in infos])
         try:
             column = np.array(items)
         except ValueError:  # the envs sent different shapes
             column = np.array(None)
         if column.dtype.kind in "OU":
             batch[key] = np.full(len(infos), None, object)
-            column = np.fromiter(items, object)
-        else:
+            batch[key][present] = np.fromiter(items, object)
+        elif len(items) < len(infos):
             batch[key] = np.zeros((len(infos), *column.shape[1:]), column.dtype)
-        batch[key][present], batch[f"_{key}"] = column, present
+            batch[key][present] = column
+        else:
+            batch[key] = column
+        batch[f"_{key}"] = present
     return batch

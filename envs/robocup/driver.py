@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppomux.envs.driver import CRITIC_INPUTS, Driver, Info, Results
-from ppomux.envs.robocup import codec
+from ppomux.envs.robocup import binary, codec
 from ppomux.envs.robocup.checks import checked, weighted_terms
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SENSOR_VALUES, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.task import Task, per_joint
@@ -34,8 +34,10 @@ class RobotDriver(Driver):
     timeout = 10.0
     stop_grace = 2.0
 
-    def __init__(self, task: Task, reward_weights: Mapping[str, float] | None = None) -> None:
-        """`reward_weights` override the task's own, whatever it does with those."""
+    def __init__(
+        self, task: Task, reward_weights: Mapping[str, float] | None = None, *, draft: bool = False, fast: bool = False
+    ) -> None:
+        """`reward_weights` override the task's own, whatever it does with those. `fast`: we start fast servers."""
         self.task = task
         self.observation_space, self.action_space = task.observation_space, task.action_space
         self.description = plain({"render_fps": 1 / CYCLE, **task.describe()}, f"{type(task).__name__}.describe()")
@@ -45,7 +47,18 @@ class RobotDriver(Driver):
             raise PpomuxError(f"there is no reward term {min(unknown)!r}: choose from {', '.join(task.weights)}")
         num_envs = len(task.steps)
         self._encoder = codec.MotorEncoder(per_joint(task, "kp"), per_joint(task, "kd"))
-        self._sensors = np.zeros((num_envs, SENSOR_VALUES))  # the last good percepts, in the wire's units
+        self._binary_encoder, self._fast = binary.Encoder(), fast
+        self._texters = set(range(num_envs))  # the envs whose server has not offered binary messages
+        self._draft, self._rigid = b"", np.zeros(0, int)
+        if draft:
+            if task.draft_physics is None:
+                raise PpomuxError("--physics draft needs a task that says what it can do without, in `draft_physics`")
+            self._draft = binary.draft_text(task.draft_physics, task.nominal_pose)
+            self._rigid = np.array(task.draft_physics.rigid, int)
+        self._welded_at = np.broadcast_to(task.nominal_pose, JOINTS)[self._rigid]
+        # The last good percepts, in the wire's units. Each env's row can also be written as bytes.
+        self._sensors = np.zeros((num_envs, SENSOR_VALUES), binary.DOUBLE)
+        self._sensor_bytes = [row.data.cast("B") for row in self._sensors]
         self._beams = np.zeros((num_envs, 3))
         self._options: list[Info] = [{}] * num_envs
         self._limits = np.zeros(num_envs, np.int64)  # steps, where a reset's options replace the task's limit
@@ -56,7 +69,7 @@ class RobotDriver(Driver):
         return codec.INIT
 
     def takes_trunks(self, answer: bytes | None) -> bool:
-        return False
+        return self._fast if answer is None else binary.OFFER in answer
 
     def hint(self, reason: str) -> str:
         if reason == UNASKED:
@@ -65,6 +78,14 @@ class RobotDriver(Driver):
 
     def welcome(self, env: int, answer: bytes) -> None:
         codec.parse_percept(answer)
+        if binary.OFFER in answer:
+            self._texters.discard(env)
+        elif self._draft:
+            raise PpomuxError(
+                f"--physics draft needs the fast server of ppomux 0.2 or later, and env {env} has another"
+            )
+        else:
+            self._texters.add(env)
 
     def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
         task = self.task
@@ -76,7 +97,11 @@ class RobotDriver(Driver):
         targets = task.reset_targets(task.rngs[env])
         if not task.beam_cycles < len(targets) <= MAX_RESET_CYCLES:
             raise PpomuxError(f"a task's reset must outlast its beam and take at most {MAX_RESET_CYCLES} cycles")
-        messages = self._encode(checked(task, "reset_targets", targets, (len(targets), JOINTS)))
+        targets = checked(task, "reset_targets", targets, (len(targets), JOINTS))
+        self._follow_gains()
+        if env not in self._texters:
+            return [self._binary_encoder.reset(self._beams[env], task.beam_cycles, targets, self._draft)]
+        messages = self._encoder(targets)
         # Even the first message commands every motor: the official server leaves them uninitialised after a join.
         beam = codec.beam(*self._beams[env])
         messages[: task.beam_cycles] = [beam + message for message in messages[: task.beam_cycles]]
@@ -88,10 +113,27 @@ class RobotDriver(Driver):
             raise ValueError(f"expected actions of shape {(len(ids), task.action_size)}, got {actions.shape}")
         if math.isnan(actions.sum()):
             raise ValueError("the actions contain NaN")
-        targets = task.targets(ids, _clip(actions, task.action_limit))
-        return self._encode(checked(task, "targets", targets, (len(ids), JOINTS)))
+        targets = checked(task, "targets", task.targets(ids, _clip(actions, task.action_limit)), (len(ids), JOINTS))
+        if len(self._rigid) and (targets.take(self._rigid, axis=1) != self._welded_at).any():
+            raise PpomuxError(f"{type(task).__name__} moves a joint that its draft holds rigid: use --physics exact")
+        self._follow_gains()
+        messages = self._binary_encoder.steps(targets)
+        if self._texters:
+            rows = [row for row, env in enumerate(ids.tolist()) if env in self._texters]
+            for row, message in zip(rows, self._encoder(targets[rows]), strict=True):
+                messages[row] = message
+        return messages
 
     def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
+        if env in self._texters:
+            self._check_beam(env, answers)
+            self._sensors[env] = codec.parse_percept(answers[-1])
+        else:
+            self.read_step(env, answers[0])
+        self.task.steps[env] = 0
+        self.task.begin(env, self._percept([env]), self._options[env])
+
+    def _check_beam(self, env: int, answers: Sequence[bytes]) -> None:
         def away(answer: bytes) -> float:
             x, y = codec.parse_percept(answer)[4:6]
             return math.dist((-abs(x), y), self._beams[env, :2])  # the right-hand team is beamed to +x
@@ -106,11 +148,11 @@ class RobotDriver(Driver):
                 "A policy trained there will not suit a match",
                 env,
             )
-        self._sensors[env] = codec.parse_percept(answers[-1])
-        self.task.steps[env] = 0
-        self.task.begin(env, self._percept([env]), self._options[env])
 
     def read_step(self, env: int, answer: bytes) -> None:
+        if env not in self._texters:  # that server hangs up if its physics diverges
+            self._sensor_bytes[env][:] = binary.sensors(answer)
+            return
         values = codec.parse_percept(answer)
         if (jump := math.dist(values[4:7], self._sensors[env, 4:7])) > MAX_JUMP:
             raise ProtocolError(f"moved the robot {jump:.1f} m in a cycle: its physics diverged, or a referee acted")
@@ -163,9 +205,10 @@ class RobotDriver(Driver):
         if self._camera:
             self._camera.close()
 
-    def _encode(self, targets: np.ndarray) -> list[bytes]:
-        self._encoder.set_gains(per_joint(self.task, "kp"), per_joint(self.task, "kd"))
-        return self._encoder(targets)
+    def _follow_gains(self) -> None:
+        gains = per_joint(self.task, "kp"), per_joint(self.task, "kd")
+        self._encoder.set_gains(*gains)
+        self._binary_encoder.set_gains(*gains)
 
     def _percept(self, ids: np.ndarray | list[int]) -> Percept:
         return Percept(self._sensors[ids] * WIRE_TO_SI)

@@ -15,7 +15,8 @@ WAIST = 10
 LEGS = slice(11, 23)  # left then right: hip pitch, hip roll, hip yaw, knee, ankle pitch, ankle roll
 
 # A percept's numbers in wire order: quaternion, position, gyro, accelerometer, then each joint's angle and speed.
-SENSOR_VALUES = 13 + 2 * JOINTS
+TORSO_VALUES = 13
+SENSOR_VALUES = TORSO_VALUES + 2 * JOINTS
 WIRE_TO_SI = np.concatenate([np.ones(7), np.full(3, np.pi / 180), np.ones(3), np.full(2 * JOINTS, np.pi / 180)])
 
 # Each row of the rotation matrix is a quadratic form of the quaternion (w, x, y, z). One product with this table

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
+from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
 from ppomux.envs.trials import Trials
 from ppomux.net.errors import PpomuxError
@@ -30,6 +31,7 @@ class Task(ABC):
     nominal_pose: ClassVar[np.ndarray] = np.zeros(JOINTS)
     beam_cycles: ClassVar[int] = 1  # how many of the reset's first cycles also beam the robot
     max_episode_steps = 1000
+    draft_physics: ClassVar[Draft | None] = None  # what it can do without under `--physics draft`
     eval_trials: ClassVar[Trials | None] = None  # the table that `ppomux eval` prints
     takes_command: ClassVar[bool] = False  # whether a reset's `options["command"]` steers the episode
     training_progress = 1.0  # the share of training that is done, for a curriculum; 1 in evaluations

@@ -128,9 +128,8 @@ def test_kl_holds_the_rate_back_and_lets_it_recover_up_to_the_annealed_one():
 
 def test_a_rate_far_too_high_is_steered_down_and_a_resumed_run_goes_on_from_there(tmp_path):
     flags = "--num-envs 4 --num-steps 64 --num-minibatches 4 --update-epochs 4 --eval-interval 0 --no-anneal-lr"
-    train(
-        f"--env-id T1Stand-v0 {flags} --lockstep --learning-rate 0.01 --desired-kl 0.03 --total-timesteps 2560 --run-dir run"
-    )
+    flags += " --learning-rate 0.01 --desired-kl 0.03"
+    train(f"--env-id T1Stand-v0 {flags} --lockstep --total-timesteps 2560 --run-dir run")
     group = checkpoint.load(tmp_path / "run/last.pt")["optimizer"]["param_groups"][0]
     train("--resume run --total-timesteps 2816")
     curves = read_curves(tmp_path / "run")

@@ -12,7 +12,8 @@ import ppomux as door
 from ppomux.algos.support import checkpoint
 from ppomux.algos.support.curves import read_curves
 from ppomux.envs.robocup.driver import RobotDriver
-from ppomux.envs.robocup.servers.fast.world import Physics, World
+from ppomux.envs.robocup.servers.fast.physics import Physics
+from ppomux.envs.robocup.servers.fast.world import World
 from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.net import pool
 from ppomux.net.framing import frame
@@ -101,7 +102,7 @@ def test_a_tasks_slips_are_named(body, cause, variant, fast_server):
 
 def test_a_long_wild_reset_is_an_episode(variant, fast_server):
     env_id = variant(reset_targets=lambda _, rng: rng.uniform(-2, 2, (250, 23)), kp=200.0)
-    with door.make(env_id, 6, connect=fast_server) as env:
+    with tampering_proxy(fast_server, frame) as in_text, door.make(env_id, 6, connect=in_text) as env:
         env.reset(seed=0)
         moved = np.linalg.norm(env._driver._sensors[:, 4:6] - env._driver._beams[:, :2], axis=1)
         assert env.faults == 0 and moved.max() > 1

@@ -5,12 +5,16 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from gymnasium.utils.env_checker import data_equivalence
 
+import ppomux
 from ppomux import envs
-from ppomux.envs.robocup import codec
+from ppomux.algos.ppo_continuous import Args
+from ppomux.algos.support.launch import parse
+from ppomux.envs.robocup import binary, codec
 from ppomux.envs.robocup.tasks.walk import Walk
 from ppomux.net.framing import frame
-from tests.helpers import Client, stock_server, wait_for
+from tests.helpers import PRETRAINED, Client, stock_server, tampering_proxy, wait_for
 
 
 def test_fast_and_stock_server_agree_to_the_last_digit(fast_server):
@@ -56,6 +60,9 @@ ABUSE = {
     "garbage": frame(b"\xff\xfe(("),
     "NaN": frame(b"(he1 nan 0 10 1 0)"),
     "huge gain": frame(b"(he1 0 0 1e30 1 0)"),
+    "binary NaN": frame(binary.STEP + np.full(69, np.nan).tobytes()),
+    "short reset": frame(binary.RESET + bytes(400)),
+    "bad draft": frame(binary.RESET + np.r_[np.ones(46), 0, 0, 0, 0, 1, np.zeros(23)].tobytes() + b'{"substeps": 0}'),
     "oversized frame": b"\x7f\xff\xff\xff",
     "flood without reading": frame(b"(syn)") * 20_000,
 }
@@ -77,3 +84,71 @@ def test_a_bad_client_affects_nobody_else(kind, fast_server):
         abuser.file.read()  # returns, since the server has hung up
     for client in clients:
         client.close()
+
+
+@pytest.mark.parametrize("env_id", ["T1Walk-v0", "T1Stand-v0"])
+def test_binary_messages_give_the_percepts_of_the_text(env_id, fast_server):
+    with (
+        tampering_proxy(fast_server, frame) as proxy,
+        envs.make(env_id, 3, connect=proxy) as text,
+        envs.make(env_id, 3, connect=fast_server) as compact,
+    ):
+        assert (len(text._driver._texters), len(compact._driver._texters)) == (3, 0)
+        assert len({link.connection.trunk for link in compact._pool.links[1:]}) == 1
+        assert (text.reset(seed=0)[0] == compact.reset(seed=0)[0]).all()
+        rng, endings = np.random.default_rng(0), 0
+        for _ in range(100):
+            actions = rng.normal(size=text.action_space.shape)
+            got, expected = compact.step(actions), text.step(actions)
+            assert data_equivalence(got, expected, exact=True)
+            endings += got[2].sum()
+    assert endings
+
+
+@pytest.mark.parametrize("env_id", ["T1Walk-v0", "T1Stand-v0"])
+def test_a_draft_starts_like_the_exact_robot_and_a_stored_start_repeats(env_id, fast_server):
+    with (
+        envs.make(env_id, 4, connect=fast_server, physics="draft") as draft,
+        envs.make(env_id, 4, connect=fast_server) as exact,
+    ):
+        first, other, again = (draft.reset(seed=seed)[0] for seed in (0, 1, 0))
+        exact.reset(seed=0)
+        ours, theirs = (env._driver._percept([0, 1, 2, 3]) for env in (draft, exact))
+    assert (first == again).all() and (env_id == "T1Walk-v0" or (first != other).any())
+    assert ours.position == pytest.approx(theirs.position, abs=0.02) and (ours.values != theirs.values).any()
+    assert ours.heading == pytest.approx(theirs.heading, abs=0.02)
+    assert ours.angles[:, 11:] == pytest.approx(theirs.angles[:, 11:], abs=0.05)
+
+
+def test_the_pretrained_walk_keeps_its_speed_on_the_draft(fast_server):
+    policy = ppomux.load(PRETRAINED / "t1_walk.pt")
+    with envs.make("T1Walk-v0", connect=fast_server, physics="draft") as env:
+        obs, _ = env.reset(seed=0, options={"command": (1, 0, 0), "max_episode_steps": 300})
+        for _ in range(300):
+            obs, *_, info = env.step(policy(obs))
+    assert info["metric_forward"][0] == pytest.approx(0.98, abs=0.05)
+
+
+def test_a_draft_is_refused_where_it_would_be_wrong(fast_server):
+    class Waving(Walk):
+        def targets(self, ids, actions):
+            return super().targets(ids, actions) + np.eye(23)[2]
+
+    class Plain(Walk):
+        draft_physics = None
+
+    for task in (Waving, Plain):
+        envs.register_task(f"{task.__name__}-v0", task)
+    with tampering_proxy(fast_server, frame) as text_only:
+        for env_id, where, cause in [
+            ("Waving-v0", {"connect": fast_server}, "moves a joint that its draft holds rigid"),
+            ("Plain-v0", {}, "says what it can do without"),
+            ("T1Walk-v0", {"connect": text_only}, "needs the fast server"),
+            ("T1Walk-v0", {"server": "official"}, "needs the fast server"),
+            ("Pendulum-v1", {}, "is for robot tasks"),
+        ]:
+            with pytest.raises(envs.PpomuxError, match=cause), envs.make(env_id, physics="draft", **where) as env:
+                env.reset()
+                env.step(np.zeros((1, 12)))
+    chosen = [parse(Args, flags.split()).physics for flags in ("", "--server official", "--env-id Waving-v0")]
+    assert chosen == ["draft", "exact", "exact"]

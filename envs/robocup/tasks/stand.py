@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.t1 import JOINTS, WAIST, Percept
 from ppomux.envs.robocup.task import Task
 
@@ -21,6 +22,7 @@ class Stand(Task):
         "learning_rate": 1e-3,
         "gamma": 0.98,
         "gae_lambda": 0.7,
+        "ent_coef": 0.0,
         "init_log_std": -0.2,
         "hidden": (64, 64),
     }
@@ -34,6 +36,7 @@ class Stand(Task):
     kd = np.full(JOINTS, 1.0)
     beam_cycles = 5
     max_episode_steps = 800
+    draft_physics = Draft()
 
     def __init__(self, num_envs: int) -> None:
         super().__init__(num_envs)

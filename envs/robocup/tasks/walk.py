@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.skill import Skill
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept
 from ppomux.envs.robocup.tasks.walk_controller import COMMAND_HIGH, COMMAND_LOW, STEP_CYCLES, Gait, WalkController
@@ -30,6 +31,8 @@ class Walk(Skill[Gait]):
     """`reset(options={"command": (forward, sideways, turn)})` fixes an episode's command; otherwise it is random."""
 
     controller_class = WalkController
+    # The walk holds its upper body still, and an episode is over before anything but a foot can touch the ground.
+    draft_physics = Draft(rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot"))
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
     defaults: ClassVar = {
         "total_timesteps": 2_500_000,

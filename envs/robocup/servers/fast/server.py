@@ -2,81 +2,65 @@
 
 import logging
 import socket
-from typing import NamedTuple
 
 import mujoco
 
+from ppomux.envs.robocup import binary
 from ppomux.envs.robocup.codec import MAX_FRAME
-from ppomux.envs.robocup.servers.fast.commands import CommandParser, check_init
-from ppomux.envs.robocup.servers.fast.world import Physics, World
+from ppomux.envs.robocup.servers.fast.physics import physics_for
+from ppomux.envs.robocup.servers.fast.robot import MAX_BURST, Robot
 from ppomux.net.errors import ProtocolError
 from ppomux.net.mux import Line, Mux
-
-MAX_BURST = 256  # messages that a client may send without waiting for answers
 
 logger = logging.getLogger("ppomux")  # unlike print, it outlives a closed pipe and a full disk
 
 
-class Robot(NamedTuple):
-    world: World
-    parser: CommandParser
-
-
 def serve(listener: socket.socket) -> None:
-    """Serve robots until the process ends. A client that misbehaves loses its own connection and nothing else."""
+    """Serve robots until the process ends. A client that misbehaves loses its own line and nothing else."""
     mujoco.set_mju_user_warning(logger.warning)  # rather than into MUJOCO_LOG.TXT in the working directory
-    physics = Physics()
+    physics_for(b"")
     mux = Mux(MAX_FRAME, listener)
     while True:
-        requests = [(connection, messages) for connection, messages in mux.poll(None) if isinstance(messages, list)]
+        requests = [(line, messages) for line, messages in mux.poll(None) if isinstance(messages, list)]
         # A command is answered with the percept from before it. So everyone gets an answer first, and their policies
         # think while the physics runs. The rest goes in stages too, as each runs faster when repeated in a row.
-        for connection, _ in requests:
-            if connection.owner:
-                mux.send(connection, connection.owner.world.percept)
+        for line, messages in requests:
+            if line.owner and not messages[0].startswith(binary.RESET):
+                mux.send(line, line.owner.answer(messages[0]))
         mux.flush()
-        for connection, messages in requests:
+        for line, messages in requests:
             try:
-                _obey(mux, physics, connection, messages)
+                _obey(mux, line, messages)
             except (ProtocolError, mujoco.FatalError) as error:
-                _drop(mux, connection, error)
-        due = [connection for connection, _ in requests if not connection.closed]
-        for connection in due:
+                _drop(mux, line, error)
+        mux.flush()
+        for line, _ in requests:
             try:
-                connection.owner.world.step()
+                if not line.closed:
+                    line.owner.world.step()
             except mujoco.FatalError as error:
-                _drop(mux, connection, error)
-        for connection in due:
-            connection.owner.world.sense()
+                _drop(mux, line, error)
 
 
-def _obey(mux: Mux, physics: Physics, connection: Line, messages: list[bytes]) -> None:
+def _obey(mux: Mux, line: Line, messages: list[bytes]) -> None:
     """Run a cycle per message, up to the step of the last one, and send the answers that are still due."""
     if len(messages) > MAX_BURST:
         raise ProtocolError(f"sent more than {MAX_BURST} messages at once")
     answers = []
     for number, message in enumerate(messages):
-        if connection.owner is None:
-            check_init(message)
-            connection.owner = Robot(World(physics), CommandParser())
-            answers.append(connection.owner.world.percept)
+        if line.owner is None:
+            line.owner = Robot(message)
+            answers.append(line.owner.welcome())
             continue
-        world, parser = connection.owner
         if number:
-            world.step()
-            world.sense()
-            answers.append(world.percept)
-        if message.startswith(b"(beam "):  # read on its own, so that the motor commands can take the quick way
-            beam, bracket, message = message.partition(b")")
-            world.apply(parser.parse(beam + bracket))
-        if angles := parser.angles_only(message):
-            world.aim(angles)
-        else:
-            world.apply(parser.parse(message))
+            line.owner.world.step()
+        line.owner.obey(message)
+        if number or message.startswith(binary.RESET):
+            answers.append(line.owner.answer(message))
     if answers:
-        mux.send(connection, *answers)
+        mux.send(line, *answers)
 
 
-def _drop(mux: Mux, connection: Line, error: Exception) -> None:
+def _drop(mux: Mux, line: Line, error: Exception) -> None:
     logger.warning("dropped a client: %s", error)
-    mux.drop(connection)
+    mux.drop(line)

@@ -1,110 +1,114 @@
-"""The fast server's physics: one compiled model, and a private world for each robot."""
+"""One robot's private world in the fast server."""
 
 import math
 
 import mujoco
 import numpy as np
 
-from ppomux.envs.robocup.codec import SENSOR_TEXT
+from ppomux.envs.robocup.binary import Reset
 from ppomux.envs.robocup.servers.fast.commands import Commands
-from ppomux.envs.robocup.servers.model import robot_on_plane
-from ppomux.envs.robocup.t1 import CYCLE, JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, WIRE_TO_SI
+from ppomux.envs.robocup.servers.fast.physics import KEPT, Physics
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS
 
-SPAWN = (-3.0, 21.0, -90.0)  # where the official server puts a team's first player
-_KEPT = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in ("TIME", "QPOS", "QVEL", "WARMSTART", "CTRL"))
-_SCALE = np.where(np.arange(SENSOR_VALUES) < 7, 1000.0, 100.0)  # 3 decimals for quaternion and position, else 2
-_SI_TO_DIGITS = _SCALE / WIRE_TO_SI
-_PERCEPT = (
-    "(time (now %.2f))(GS (t 0.0)(pm BeforeKickOff)(tl ppomux)(sl 0)(sr 0))"
-    + SENSOR_TEXT.replace("#", "%.3f", 7).replace("#", "%.2f")
-).encode()
-
-
-class Physics:
-    """The model that all worlds share: the official one without what cannot change the motion.
-
-    They also take turns in one `MjData`, which then stays in the processor's cache. Each keeps only its state.
-    """
-
-    def __init__(self) -> None:
-        spec = robot_on_plane()
-        visuals = [geom for geom in spec.geoms if not geom.contype and not geom.conaffinity]
-        # A motor is three actuators there: torque, position and velocity. Their sum is one affine actuator.
-        extra_actuators = [actuator for actuator in spec.actuators if not actuator.name.endswith("_pos")]
-        joint_sensors = [sensor for sensor in spec.sensors if sensor.objtype == mujoco.mjtObj.mjOBJ_JOINT]
-        joints = {sensor.name: sensor.objname for sensor in joint_sensors}
-        for element in [*visuals, *spec.meshes, *extra_actuators, *joint_sensors]:
-            spec.delete(element)
-        for name in JOINT_SENSORS:  # again, in the percept's order
-            for kind in (mujoco.mjtSensor.mjSENS_JOINTPOS, mujoco.mjtSensor.mjSENS_JOINTVEL):
-                spec.add_sensor(type=kind, objtype=mujoco.mjtObj.mjOBJ_JOINT, objname=joints[name])
-        spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND  # one robot is one island
-        spec.memory = 1 << 20
-        self.model = spec.compile()
-        self.data = mujoco.MjData(self.model)
-        self.sensors = self.data.sensordata
-        self.standing = self.model.qpos0.copy()
-        self._gains = b""
-
-    def load(self, state: np.ndarray, gains: bytes) -> None:
-        """Give a world its turn. Gains live in the model, and are mostly there already."""
-        mujoco.mj_setState(self.model, self.data, state, _KEPT)
-        if gains != self._gains:
-            self._gains = gains
-            self.model.actuator_biasprm[:, 1:3] = -np.frombuffer(gains).reshape(JOINTS, 2)
+SPAWN = [-3.0, 21.0, -90.0]  # where the official server puts a team's first player
+_ORIGIN = [0.0, 0.0, 0.0]
 
 
 class World:
-    """One robot on a plane. `percept` is always ready before the next command comes, as in the official match loop."""
+    """A robot on a plane. `sensed` is always ready before the next command comes, as in the official match loop."""
 
     def __init__(self, physics: Physics) -> None:
-        self._physics = physics
+        self.physics = physics
         model = physics.model
-        self._state = np.zeros(mujoco.mj_stateSize(model, _KEPT))
-        _, self.pose, self.motion, self.control = np.split(self._state, np.cumsum([1, model.nq, 2 * model.nv]))
-        self._state[0] = 1.0  # not 0, or a reset of the clock would not show
+        self._state = np.zeros(mujoco.mj_stateSize(model, KEPT))
+        parts = np.split(self._state, np.cumsum([1, model.nq, 2 * model.nv]))
+        self.time, self.pose, self.motion, self.control = parts
+        self.time[0] = 1.0  # not 0, or a reset of the clock would not show
         self._motors = np.tile([0.0, 0.0, 1.0, 1.0, 0.0], (JOINTS, 1))  # angle°, speed°, kp, kd, torque
-        self.apply(Commands(list(SPAWN), {}))
-        physics.load(self._state, self._gains)
+        self.apply(Commands(SPAWN, {}))
+        physics.load(self._state, self.gains)
         mujoco.mj_forward(model, physics.data)
-        self._sensors = physics.sensors * _SI_TO_DIGITS
-        self.sense()
+        self.sensed = physics.sense()
 
     def apply(self, commands: Commands) -> None:
         for motor, command in commands.motors.items():
             self._motors[motor] = command
-        angle, speed, kp, kd, torque = self._motors.T
-        self._gains = self._motors[:, 2:4].tobytes()
-        self._per_degree = np.radians(kp)
-        self._offset = kd * np.radians(speed) + torque
-        self.control[:] = self._per_degree * angle + self._offset
+        self.gains = self._motors[:, 2:4].tobytes()
+        _, speed, kp, kd, torque = self._motors.T
+        self._per_degree, self._offset = np.radians(kp), kd * np.radians(speed) + torque
+        self.aim(self._motors[:, 0])
         if commands.beam:
-            x, y, heading = commands.beam
-            half = math.radians(heading) / 2
-            self.pose[:] = self._physics.standing
-            self.pose[:2] = -abs(x), y  # every robot is on the left team
-            self.pose[3:7] = math.cos(half), 0, 0, math.sin(half)
-            self.motion[:] = 0  # the solver's warm start too, so that an episode does not depend on the one before
+            self._beam(commands.beam)
 
-    def aim(self, angles: list[float]) -> None:
+    def set_gains(self, gains: bytes) -> None:
+        """Make every motor a plain position servo."""
+        self._motors[:, 1::3], self._motors[:, 2:4] = 0, np.frombuffer(gains).reshape(JOINTS, 2)
+        self.apply(Commands(None, {}))
+
+    def aim(self, angles: list[float] | np.ndarray) -> None:
         """Change all the target angles and nothing else."""
         self._motors[:, 0] = angles
-        np.add(self._per_degree * self._motors[:, 0], self._offset, out=self.control)
+        (self._per_degree * angles + self._offset).take(self.physics.moving, out=self.control)
 
     def step(self) -> None:
-        model, data = self._physics.model, self._physics.data
-        self._physics.load(self._state, self._gains)
+        physics, before = self.physics, self._state[0]
+        physics.load(self._state, self.gains)
         try:
-            mujoco.mj_step(model, data, SUBSTEPS)
+            mujoco.mj_step(physics.model, physics.data, physics.substeps)
         except mujoco.FatalError:
-            mujoco.mj_resetData(model, data)  # the next world must not inherit a half-done step
+            mujoco.mj_resetData(physics.model, physics.data)  # the next world must not inherit a half-done step
             raise
-        if data.time < self._state[0] + 0.99 * CYCLE:  # MuJoCo gives up by resetting, and the clock with the rest
+        mujoco.mj_getState(physics.model, physics.data, self._state, KEPT)
+        if self._state[0] < before + 0.99 * CYCLE:  # MuJoCo gives up by resetting, and the clock with the rest
             raise mujoco.FatalError("the physics diverged")
-        mujoco.mj_getState(model, data, self._state, _KEPT)
-        self._sensors = self._physics.sensors * _SI_TO_DIGITS
+        self.sensed = physics.sense()
 
-    def sense(self) -> None:
-        """Write the percept of the last step."""
-        values = np.trunc(self._sensors) / _SCALE
-        self.percept = _PERCEPT % (self._state[0], *values.tolist())
+    def reset(self, reset: Reset) -> None:
+        """Run a reset up to the step of its last cycle."""
+        self.set_gains(reset.gains)
+        first = self._recall(reset) if self.physics.is_draft and reset.beam_cycles else 0
+        for cycle in range(first, len(reset.targets)):
+            if cycle < reset.beam_cycles:
+                self._beam(reset.beam)
+            self.aim(reset.targets[cycle])
+            if cycle < len(reset.targets) - 1:
+                self.step()
+
+    def _recall(self, reset: Reset) -> int:
+        """Skip the cycles that this reset has in common with the last one on this model. Return how many.
+
+        Their states are stored for a beam to the origin. A plane is the same everywhere, so one is then moved into
+        place; only its friction is not quite the same in all directions, which is why exact physics does without.
+        """
+        stored, told = self.physics.stored, [reset.gains + bytes([reset.beam_cycles])]
+        told += [targets.tobytes() for targets in reset.targets[:-2]]  # one cycle must still run, for its percept
+        shared = next((n for n, (old, new) in enumerate(zip(stored, told, strict=False)) if old[0] != new), None)
+        if shared is None and len(stored) >= len(told):
+            shared = len(told)
+        if shared is None or shared <= reset.beam_cycles:
+            stored[:], shared = [(told[0], self._state.copy())], len(told)
+            for cycle, targets in enumerate(reset.targets[:-2]):
+                if cycle < reset.beam_cycles:
+                    self._beam(_ORIGIN)
+                self.aim(targets)
+                self.step()
+                stored.append((told[cycle + 1], self._state.copy()))
+        self._state[1:] = stored[shared - 1][1][1:]
+        self._move(reset.beam)
+        return shared - 1
+
+    def _beam(self, place: list[float]) -> None:
+        self.pose[:] = self.physics.standing
+        self.pose[:2] = 0
+        self.motion[:] = 0  # the solver's warm start too, so that an episode does not depend on the one before
+        self._move(place)
+
+    def _move(self, place: list[float]) -> None:
+        """Turn the robot about the origin, and shift it. Every robot is on the left team."""
+        x, y, heading = place
+        turn = np.array([math.cos(math.radians(heading) / 2), 0, 0, math.sin(math.radians(heading) / 2)])
+        acceleration = self.motion[len(self.motion) // 2 :]
+        for vector in (self.pose[:3], self.motion[:3], acceleration[:3]):
+            mujoco.mju_rotVecQuat(vector, vector.copy(), turn)
+        mujoco.mju_mulQuat(self.pose[3:7], turn, self.pose[3:7].copy())
+        self.pose[:2] += -abs(x), y

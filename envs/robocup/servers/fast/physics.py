@@ -1,0 +1,103 @@
+"""The fast server's models: the official one without what cannot change the motion, and drafts that leave out more."""
+
+import functools
+import json
+
+import mujoco
+import numpy as np
+
+from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.t1 import CYCLE, JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, TORSO_VALUES, WIRE_TO_SI
+from ppomux.net.errors import ProtocolError
+
+# The state that each world keeps.
+KEPT = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in ("TIME", "QPOS", "QVEL", "WARMSTART", "CTRL"))
+_SCALE = np.where(np.arange(SENSOR_VALUES) < 7, 1000.0, 100.0)  # 3 decimals for quaternion and position, else 2
+
+
+class Physics:
+    """A model that many worlds share. They take turns in one `MjData`, which then stays in the processor's cache."""
+
+    def __init__(self, draft: dict | None = None) -> None:
+        """`draft` has the fields of a `Draft`, with each rigid joint's angle beside its number."""
+        self.is_draft, self.substeps = bool(draft), draft["substeps"] if draft else SUBSTEPS
+        rigid = dict(draft["rigid"]) if draft else {}
+        spec = robot_on_plane()
+        joints = _trim(spec)
+        if draft:
+            _simplify(spec, {joints[number]: angle for number, angle in rigid.items()}, draft)
+        self.moving = np.array([number for number in range(JOINTS) if number not in rigid])
+        for number in self.moving:  # in the percept's order
+            for kind in (mujoco.mjtSensor.mjSENS_JOINTPOS, mujoco.mjtSensor.mjSENS_JOINTVEL):
+                spec.add_sensor(type=kind, objtype=mujoco.mjtObj.mjOBJ_JOINT, objname=joints[number])
+        self.model = spec.compile()
+        self.data = mujoco.MjData(self.model)
+        self.standing = self.model.qpos0.copy()
+        self._gains = b""
+
+        self._sensors, self._values = self.data.sensordata, np.zeros(SENSOR_VALUES)
+        self._values[TORSO_VALUES::2][list(rigid)] = list(rigid.values())
+        self._sensed = np.r_[0:TORSO_VALUES, (TORSO_VALUES + 2 * self.moving[:, None] + (0, 1)).ravel()]
+        self._to_digits = _SCALE / WIRE_TO_SI
+        self.stored: list[tuple[bytes, np.ndarray]] = []  # a reset's cycles: what each was told, and the state after it
+
+    def load(self, state: np.ndarray, gains: bytes) -> None:
+        """Give a world its turn. Gains live in the model, and are mostly there already."""
+        mujoco.mj_setState(self.model, self.data, state, KEPT)
+        if gains != self._gains:
+            self._gains = gains
+            self.model.actuator_biasprm[:, 1:3] = -np.frombuffer(gains).reshape(JOINTS, 2)[self.moving]
+
+    def sense(self) -> np.ndarray:
+        """The sensor values of the last step, in the wire's units and cut to its digits."""
+        self._values[self._sensed] = self._sensors
+        return np.trunc(self._values * self._to_digits) / _SCALE
+
+
+@functools.lru_cache(maxsize=16)
+def physics_for(draft: bytes) -> Physics:
+    try:
+        return Physics(json.loads(draft) if draft else None)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ProtocolError(f"asked for a draft that cannot be built: {error}") from None
+
+
+def _trim(spec: mujoco.MjSpec) -> list[str]:
+    """Drop what cannot change the motion, and the joints' sensors. Return the joints' names in the motors' order."""
+    visuals = [geom for geom in spec.geoms if not geom.contype and not geom.conaffinity]
+    # A motor is three actuators there: torque, position and velocity. Their sum is one affine actuator.
+    extra_actuators = [actuator for actuator in spec.actuators if not actuator.name.endswith("_pos")]
+    joint_sensors = [sensor for sensor in spec.sensors if sensor.objtype == mujoco.mjtObj.mjOBJ_JOINT]
+    joints = {sensor.name: sensor.objname for sensor in joint_sensors}
+    read = {sensor.objname for sensor in spec.sensors}
+    for element in [*visuals, *spec.meshes, *extra_actuators, *joint_sensors]:
+        spec.delete(element)
+    for site in [site for site in spec.sites if site.name not in read]:
+        spec.delete(site)
+    spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND  # one robot is one island
+    spec.memory = 1 << 20
+    return [joints[name] for name in JOINT_SENSORS]
+
+
+def _simplify(spec: mujoco.MjSpec, rigid: dict[str, float], draft: dict) -> None:
+    if not 1 <= draft["substeps"] <= 16:
+        raise ValueError("substeps must be from 1 to 16")
+    spec.option.timestep = CYCLE / draft["substeps"]
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stiff motors stay stable in longer steps
+    spec.option.density = spec.option.viscosity = 0
+    spec.option.tolerance = 1e-4
+    for joint in spec.joints:
+        joint.frictionloss = 0
+    if draft["colliders"] is not None:
+        if unknown := {*draft["colliders"]} - {geom.name for geom in spec.geoms}:
+            raise ValueError(f"the T1 has no part named {min(unknown)}")
+        for geom in [geom for geom in spec.geoms if geom.name not in ("ground", *draft["colliders"])]:
+            spec.delete(geom)
+    for actuator in [actuator for actuator in spec.actuators if actuator.target in rigid]:
+        joint, turn, welded = spec.joint(actuator.target), np.zeros(4), np.zeros(4)
+        mujoco.mju_axisAngle2Quat(turn, joint.axis, rigid[joint.name])
+        mujoco.mju_mulQuat(welded, joint.parent.quat, turn)
+        joint.parent.quat = welded
+        spec.delete(actuator)
+        spec.delete(joint)
+    spec.compiler.fusestatic = bool(rigid)
