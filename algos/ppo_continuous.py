@@ -76,7 +76,7 @@ class Args(RunArgs):
     """likewise stop rewarding the critic for moving far from its old values"""
     vf_clip_coef: Positive | None = None
     """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
-    ent_coef: Finite = 0.004
+    ent_coef: Finite = 0.0
     """the weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
