@@ -87,7 +87,7 @@ def _collect(driver: RecordingDriver) -> tuple[float, float]:
 def _cycles(message: bytes) -> list[Commands]:
     """A binary message as the commands of each cycle that it stands for."""
     if message.startswith(binary.RESET):
-        _, beam, beam_cycles, rows, _ = binary.read_reset(message, 256)
+        _, beam, beam_cycles, rows, *_ = binary.read_reset(message, 256)
     else:
         beam, beam_cycles, rows = [], 0, np.frombuffer(message, offset=binary.HEAD)[None]
     gains = np.frombuffer(message[binary.MARK : binary.HEAD]).reshape(-1, 2).tolist()

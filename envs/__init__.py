@@ -6,6 +6,7 @@ from ppomux.envs.factory import make
 from ppomux.envs.registry import register_task, set_defaults
 from ppomux.envs.robocup.controller import Controller, Mirror
 from ppomux.envs.robocup.draft import Draft
+from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.skill import Skill
 from ppomux.envs.robocup.t1 import Percept
 from ppomux.envs.robocup.task import Task
@@ -15,6 +16,7 @@ from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError, ServerError
 
 __all__ = [
+    "Change",
     "Controller",
     "Draft",
     "Mirror",

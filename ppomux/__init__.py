@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ppomux.envs import (
+    Change,
     Controller,
     Draft,
     Mirror,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _NEED_TORCH = {"Policy": "policy", "load": "policy", "Result": "training", "train": "training"}
 
 __all__ = [
+    "Change",
     "Controller",
     "Draft",
     "Mirror",

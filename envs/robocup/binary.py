@@ -2,10 +2,10 @@
 
 Each begins with a mark of 8 bytes, which no text does. Numbers are little-endian doubles, in the text's units.
 
-    step      STEP, kp and kd of each motor, the 23 target angles
+    step      STEP, kp and kd of each motor, the 23 target angles, and perhaps a `Change` as JSON
     reset     RESET, the gains, the beam's three values, how many cycles beam, how many there are, each one's targets,
-              and then the draft as JSON, or nothing for exact physics. It has one answer, that to its last cycle
-    percept   PERCEPT, the 59 sensor values
+              the model as JSON, a line feed, and perhaps a `Change`. It has one answer, that to its last cycle
+    percept   PERCEPT, the 59 sensor values, and 9 of the ball if the model has one
 """
 
 import dataclasses
@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppomux.envs.robocup import scene
 from ppomux.envs.robocup.draft import Draft
-from ppomux.envs.robocup.t1 import JOINTS, SENSOR_VALUES
+from ppomux.envs.robocup.t1 import JOINTS
 from ppomux.net.errors import ProtocolError
 
 OFFER = b"(ppomux (binary 1))"  # in a server's first percept: it takes these messages, and trunks
@@ -23,8 +24,8 @@ STEP, RESET, PERCEPT = b"\0step\0\0\0", b"\0reset\0\0", b"\0percept"
 MARK = 8
 ROW = 8 * JOINTS
 HEAD = MARK + 2 * ROW  # up to the end of the gains
-PERCEPT_SIZE = MARK + 8 * SENSOR_VALUES
 DOUBLE = np.dtype("<f8")
+PLAIN_MODEL = b"{}"
 
 
 class Reset(NamedTuple):
@@ -32,12 +33,16 @@ class Reset(NamedTuple):
     beam: list[float]
     beam_cycles: int
     targets: np.ndarray
-    draft: bytes
+    model: bytes
+    change: scene.Change | None
 
 
-def draft_text(draft: Draft, nominal_pose: np.ndarray) -> bytes:
-    pose = np.broadcast_to(nominal_pose, JOINTS)[list(draft.rigid)].tolist()
-    return json.dumps(dataclasses.asdict(draft) | {"rigid": list(zip(draft.rigid, pose, strict=True))}).encode()
+def model_text(draft: Draft | None, nominal_pose: np.ndarray, ball: bool) -> bytes:
+    model: dict = {"ball": True} if ball else {}
+    if draft:
+        pose = np.broadcast_to(nominal_pose, JOINTS)[list(draft.rigid)].tolist()
+        model["draft"] = dataclasses.asdict(draft) | {"rigid": list(zip(draft.rigid, pose, strict=True))}
+    return json.dumps(model).encode()
 
 
 class Encoder:
@@ -49,14 +54,20 @@ class Encoder:
             rounded = [[float(f"{p:g}"), float(f"{d:g}")] for p, d in zip(kp, kd, strict=True)]
             self._given, self._gains = given, np.array(rounded, DOUBLE).tobytes()
 
-    def steps(self, targets: np.ndarray) -> list[bytes]:
-        """One message per row of target angles, which are in radians."""
-        head, data = STEP + self._gains, _degrees(targets)
-        return [head + data[start : start + ROW] for start in range(0, len(data), ROW)]
+    def steps(self, targets: np.ndarray, gains: np.ndarray | None = None) -> list[bytes]:
+        """One message per row of target angles, which are in radians. `gains` are [row, motor, kp or kd]."""
+        data = _degrees(targets)
+        if gains is None:
+            head = STEP + self._gains
+            return [head + data[start : start + ROW] for start in range(0, len(data), ROW)]
+        return [STEP + own.tobytes() + data[n * ROW : (n + 1) * ROW] for n, own in enumerate(gains.astype(DOUBLE))]
 
-    def reset(self, beam: np.ndarray, beam_cycles: int, targets: np.ndarray, draft: bytes) -> bytes:
+    def reset(
+        self, beam: np.ndarray, beam_cycles: int, targets: np.ndarray, gains: np.ndarray | None, tail: bytes
+    ) -> bytes:
         numbers = np.array([beam[0], beam[1], np.degrees(beam[2]), beam_cycles, len(targets)], DOUBLE).round(3)
-        return b"".join([RESET, self._gains, numbers.tobytes(), _degrees(targets), draft])
+        own = self._gains if gains is None else gains.astype(DOUBLE).tobytes()
+        return b"".join([RESET, own, numbers.tobytes(), _degrees(targets), tail])
 
 
 def _degrees(angles: np.ndarray) -> bytes:
@@ -68,13 +79,21 @@ def read_reset(message: bytes, max_cycles: int) -> Reset:
         *beam, beam_cycles, cycles = np.frombuffer(message, DOUBLE, 5, HEAD).tolist()
         if 0 <= beam_cycles < cycles <= max_cycles:
             targets = np.frombuffer(message, DOUBLE, int(cycles) * JOINTS, HEAD + 40).reshape(-1, JOINTS)
-            return Reset(message[MARK:HEAD], beam, int(beam_cycles), targets, message[HEAD + 40 + targets.nbytes :])
+            model, _, change = message[HEAD + 40 + targets.nbytes :].partition(b"\n")
+            return Reset(message[MARK:HEAD], beam, int(beam_cycles), targets, model, read_change(change))
     except ValueError:
         pass
     raise ProtocolError("sent a malformed reset")
 
 
-def sensors(answer: bytes) -> bytes:
-    if len(answer) != PERCEPT_SIZE or not answer.startswith(PERCEPT):
+def read_change(text: bytes) -> scene.Change | None:
+    try:
+        return scene.decode(text) if text else None
+    except (RecursionError, ValueError) as error:
+        raise ProtocolError(f"sent a malformed change: {error}") from None
+
+
+def sensors(answer: bytes, size: int) -> bytes:
+    if len(answer) != MARK + size or not answer.startswith(PERCEPT):
         raise ProtocolError(f"sent something that is not a T1 percept: {answer[:60]!r}")
     return answer[MARK:]

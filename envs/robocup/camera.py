@@ -3,15 +3,17 @@
 import mujoco
 import numpy as np
 
-from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
 from ppomux.envs.robocup.t1 import Percept
 
 WIDTH, HEIGHT = 480, 368
 
 
 class Camera:
-    def __init__(self) -> None:
-        spec = robot_on_plane()
+    def __init__(self, ball: bool) -> None:
+        spec, self._has_ball = robot_on_plane(), ball
+        if ball:
+            add_ball(spec)
         checker = {"type": mujoco.mjtTexture.mjTEXTURE_2D, "builtin": mujoco.mjtBuiltin.mjBUILTIN_CHECKER}
         spec.add_texture(name="grass", rgb1=[0.25, 0.5, 0.25], rgb2=[0.32, 0.6, 0.32], width=64, height=64, **checker)
         grass = spec.add_material(name="grass", texuniform=True, texrepeat=[2, 2])  # squares of half a metre
@@ -34,7 +36,8 @@ class Camera:
             self._view.azimuth = np.degrees(percept.heading[0]) + 115
         self._last_place = place
         self._view.lookat[:] = *place, 0.55
-        self._data.qpos[:] = np.concatenate([percept.position[0], percept.quaternion[0], percept.angles[0]])
+        ball = (*percept.true_ball[0, :3], 1, 0, 0, 0) if self._has_ball else ()
+        self._data.qpos[:] = np.concatenate([percept.position[0], percept.quaternion[0], percept.angles[0], ball])
         mujoco.mj_kinematics(self._model, self._data)
         self._renderer.update_scene(self._data, self._view)
         return self._renderer.render()

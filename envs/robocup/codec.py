@@ -1,5 +1,6 @@
 """The agent's side of the `rcssservermj` protocol: commands out, percepts in. No I/O."""
 
+import base64
 import re
 
 import numpy as np
@@ -17,6 +18,10 @@ SENSOR_TEXT = (
 ) + "".join(f"(HJ (n {name})(ax #)(vx #))" for name in JOINT_SENSORS)
 _SENSORS = re.compile("([-.0-9]{1,16}+)".join(map(re.escape, SENSOR_TEXT.split("#"))).encode())
 
+# Our launcher of the official server ends each percept with the ball's true state, and takes changes to the scene.
+TRUE_BALL = b"(ppomux (ball "
+_SEEN_BALL = re.compile(rb"\(B \(pol ([^()]+)\)")
+
 
 def parse_percept(message: bytes) -> list[float]:
     """The sensor values of a percept, in the wire's order and units. The rest, such as vision, is skipped."""
@@ -31,6 +36,18 @@ def parse_percept(message: bytes) -> list[float]:
     if re.search(rb" -?(nan|inf)[ )]", message):
         raise ProtocolError("sent NaN or infinity in a percept")
     raise ProtocolError(f"sent something that is not a T1 percept: {message[:120].decode(errors='replace')!r}")
+
+
+def parse_ball(message: bytes) -> list[float]:
+    """What vision reports of the ball, or zeros, and then its true position and velocity."""
+    seen = _SEEN_BALL.search(message)
+    words = [*(seen[1].split() if seen else "000"), *message.partition(TRUE_BALL)[2].rstrip(b")").split()]
+    try:
+        if len(words) == 9 and np.isfinite(values := list(map(float, words))).all():
+            return values
+    except ValueError:
+        pass
+    raise ProtocolError("sent a percept without a good ball")
 
 
 class MotorEncoder:
@@ -48,6 +65,10 @@ class MotorEncoder:
     def __call__(self, targets: np.ndarray) -> list[bytes]:
         """One message per row of target angles, which are in radians."""
         return [self._template % tuple(row) for row in np.degrees(targets).tolist()]
+
+
+def change(encoded: bytes) -> bytes:
+    return b"(scene %s)" % base64.b64encode(encoded) if encoded else b""
 
 
 def beam(x: float, y: float, heading: float) -> bytes:

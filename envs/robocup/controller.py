@@ -78,6 +78,10 @@ class Controller(ABC, Generic[State]):
     def act(self, state: State, action: np.ndarray) -> tuple[State, np.ndarray]:
         """The next state, and the 23 joint targets for the policy's action."""
 
+    def done(self, state: State) -> np.ndarray:
+        """Whether the skill has finished with the last `act`, [robots, 1]. A walk never does."""
+        return np.zeros((len(state[0]), 1), bool)
+
     def describe(self) -> dict[str, Any]:
         """Its constants, for the metadata of plain exports."""
         return {}

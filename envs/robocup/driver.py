@@ -1,6 +1,5 @@
 """Runs a `Task` over the `rcssservermj` protocol."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,10 +9,12 @@ import numpy as np
 from ppomux.envs.driver import CRITIC_INPUTS, Driver, Info, Results
 from ppomux.envs.robocup import binary, codec
 from ppomux.envs.robocup.checks import checked, weighted_terms
-from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SENSOR_VALUES, WIRE_TO_SI, Percept
-from ppomux.envs.robocup.task import Task, per_joint
+from ppomux.envs.robocup.exchange import Exchange
+from ppomux.envs.robocup.scene import Change
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SIGHT
+from ppomux.envs.robocup.task import Task
 from ppomux.envs.values import plain
-from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.errors import PpomuxError
 from ppomux.net.pool import UNASKED
 
 if TYPE_CHECKING:
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
 # Robots start in their own half, well clear of the ball at the origin and of the goal.
 BEAM_LOW, BEAM_HIGH = (-16.0, -8.0, -math.pi), (-8.0, 8.0, math.pi)
 MAX_RESET_CYCLES = 250  # a reset is sent in one piece, and the fast server takes only so many messages at once
-MAX_JUMP = 1.0  # metres in one cycle. More is no motion: MuJoCo has given up and reset the world, or a referee acted
-
-logger = logging.getLogger("ppomux")
 
 
 class RobotDriver(Driver):
@@ -46,24 +44,15 @@ class RobotDriver(Driver):
         if unknown := self._weights.keys() - task.weights.keys():
             raise PpomuxError(f"there is no reward term {min(unknown)!r}: choose from {', '.join(task.weights)}")
         num_envs = len(task.steps)
-        self._encoder = codec.MotorEncoder(per_joint(task, "kp"), per_joint(task, "kd"))
-        self._binary_encoder, self._fast = binary.Encoder(), fast
-        self._texters = set(range(num_envs))  # the envs whose server has not offered binary messages
-        self._draft, self._rigid = b"", np.zeros(0, int)
-        if draft:
-            if task.draft_physics is None:
-                raise PpomuxError("--physics draft needs a task that says what it can do without, in `draft_physics`")
-            self._draft = binary.draft_text(task.draft_physics, task.nominal_pose)
-            self._rigid = np.array(task.draft_physics.rigid, int)
+        if draft and task.draft_physics is None:
+            raise PpomuxError("--physics draft needs a task that says what it can do without, in `draft_physics`")
+        self.exchange, self._fast = Exchange(task, draft=draft), fast
+        self._rigid = np.array(task.draft_physics.rigid if draft and task.draft_physics else (), int)
         self._welded_at = np.broadcast_to(task.nominal_pose, JOINTS)[self._rigid]
-        # The last good percepts, in the wire's units. Each env's row can also be written as bytes.
-        self._sensors = np.zeros((num_envs, SENSOR_VALUES), binary.DOUBLE)
-        self._sensor_bytes = [row.data.cast("B") for row in self._sensors]
-        self._beams = np.zeros((num_envs, 3))
+        self._changes: dict[int, Change] = {}  # that go out with each env's next step
         self._options: list[Info] = [{}] * num_envs
         self._limits = np.zeros(num_envs, np.int64)  # steps, where a reset's options replace the task's limit
         self._camera: Camera | None = None
-        self._warned_of_timing = False
 
     def greeting(self, env: int) -> bytes:
         return codec.INIT
@@ -77,15 +66,7 @@ class RobotDriver(Driver):
         return " (is it a RoboCup server? An official one takes only one env)"
 
     def welcome(self, env: int, answer: bytes) -> None:
-        codec.parse_percept(answer)
-        if binary.OFFER in answer:
-            self._texters.discard(env)
-        elif self._draft:
-            raise PpomuxError(
-                f"--physics draft needs the fast server of ppomux 0.2 or later, and env {env} has another"
-            )
-        else:
-            self._texters.add(env)
+        self.exchange.welcome(env, answer)
 
     def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
         task = self.task
@@ -93,19 +74,13 @@ class RobotDriver(Driver):
             task.rngs[env] = np.random.default_rng([seed, env])  # so that runs with seeds 0 and 1 share nothing
         self._options[env] = options or {}
         self._limits[env] = self._options[env].get("max_episode_steps", 0)
-        self._beams[env] = task.rngs[env].uniform(BEAM_LOW, BEAM_HIGH)
+        self._changes.pop(env, None)
+        beam = task.rngs[env].uniform(BEAM_LOW, BEAM_HIGH)
+        start = task.start_scene(env, beam.copy(), self._options[env])
         targets = task.reset_targets(task.rngs[env])
-        if not task.beam_cycles < len(targets) <= MAX_RESET_CYCLES:
+        if not max(task.beam_cycles, start is not None) < len(targets) <= MAX_RESET_CYCLES:
             raise PpomuxError(f"a task's reset must outlast its beam and take at most {MAX_RESET_CYCLES} cycles")
-        targets = checked(task, "reset_targets", targets, (len(targets), JOINTS))
-        self._follow_gains()
-        if env not in self._texters:
-            return [self._binary_encoder.reset(self._beams[env], task.beam_cycles, targets, self._draft)]
-        messages = self._encoder(targets)
-        # Even the first message commands every motor: the official server leaves them uninitialised after a join.
-        beam = codec.beam(*self._beams[env])
-        messages[: task.beam_cycles] = [beam + message for message in messages[: task.beam_cycles]]
-        return messages
+        return self.exchange.reset(env, beam, start, checked(task, "reset_targets", targets, (len(targets), JOINTS)))
 
     def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
         task, actions = self.task, np.asarray(actions, np.float64)
@@ -116,51 +91,19 @@ class RobotDriver(Driver):
         targets = checked(task, "targets", task.targets(ids, _clip(actions, task.action_limit)), (len(ids), JOINTS))
         if len(self._rigid) and (targets.take(self._rigid, axis=1) != self._welded_at).any():
             raise PpomuxError(f"{type(task).__name__} moves a joint that its draft holds rigid: use --physics exact")
-        self._follow_gains()
-        messages = self._binary_encoder.steps(targets)
-        if self._texters:
-            rows = [row for row, env in enumerate(ids.tolist()) if env in self._texters]
-            for row, message in zip(rows, self._encoder(targets[rows]), strict=True):
-                messages[row] = message
-        return messages
+        return self.exchange.steps(ids, targets, self._changes)
 
     def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
-        if env in self._texters:
-            self._check_beam(env, answers)
-            self._sensors[env] = codec.parse_percept(answers[-1])
-        else:
-            self.read_step(env, answers[0])
+        self.exchange.read_reset(env, answers)
         self.task.steps[env] = 0
-        self.task.begin(env, self._percept([env]), self._options[env])
-
-    def _check_beam(self, env: int, answers: Sequence[bytes]) -> None:
-        def away(answer: bytes) -> float:
-            x, y = codec.parse_percept(answer)[4:6]
-            return math.dist((-abs(x), y), self._beams[env, :2])  # the right-hand team is beamed to +x
-
-        # With match timing the beam shows in the second answer. By the last one the robot may have gone anywhere.
-        if self.task.beam_cycles and away(answers[1]) > 0.2:
-            raise ProtocolError("ignored the beam, which works only before kick-off")
-        if not self._sensors[env].any() and away(answers[0]) < 0.01 and not self._warned_of_timing:
-            self._warned_of_timing = True
-            logger.warning(
-                "warning: the server of env %d runs with --sequential, and so without a match's cycle of delay. "
-                "A policy trained there will not suit a match",
-                env,
-            )
+        self.task.begin(env, self.exchange.percept([env]), self._options[env])
 
     def read_step(self, env: int, answer: bytes) -> None:
-        if env not in self._texters:  # that server hangs up if its physics diverges
-            self._sensor_bytes[env][:] = binary.sensors(answer)
-            return
-        values = codec.parse_percept(answer)
-        if (jump := math.dist(values[4:7], self._sensors[env, 4:7])) > MAX_JUMP:
-            raise ProtocolError(f"moved the robot {jump:.1f} m in a cycle: its physics diverged, or a referee acted")
-        self._sensors[env] = values
+        self.exchange.read_step(env, answer)
 
     def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
         task, count = self.task, len(ids)
-        percept = self._percept(ids)
+        percept = self.exchange.percept(ids)
         rewards, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
         info: Info = {}
         if moved := int(np.count_nonzero(stepped)):
@@ -168,6 +111,7 @@ class RobotDriver(Driver):
             movers = ids[rows]
             task.steps[movers] += 1
             terms, terminated[rows] = task.advance(movers, their_percept)
+            self._changes |= task.change_scene(movers, their_percept)
             weights = task.weights | self._weights
             weighted = np.zeros((len(weights), count))
             weighted[:, rows] = weighted_terms(task, terms, weights, moved)
@@ -184,7 +128,8 @@ class RobotDriver(Driver):
         if (extra := task.critic_inputs(ids, percept)) is not None:
             info[CRITIC_INPUTS] = checked(task, "critic_inputs", np.array(extra), (count, np.shape(extra)[-1]))
             info[f"_{CRITIC_INPUTS}"] = np.ones(count, bool)
-        observations = _clip(task.observe(ids, percept), task.observation_limit).astype(np.float32, copy=False)
+        observations = task.observe(ids, percept.up_to(SIGHT.stop))  # without the ball's true state
+        observations = _clip(observations, task.observation_limit).astype(np.float32, copy=False)
         checked(task, "observe", observations, (count, *task.observation_space.shape))
         return observations, rewards, terminated, truncated, info
 
@@ -195,8 +140,8 @@ class RobotDriver(Driver):
         if self._camera is None:
             from ppomux.envs.robocup.camera import Camera  # only now: it imports MuJoCo and opens OpenGL
 
-            self._camera = Camera()
-        return self._camera.picture(self._percept([env]))
+            self._camera = Camera(self.task.has_ball)
+        return self._camera.picture(self.exchange.percept([env]))
 
     def set_progress(self, share: float) -> None:
         self.task.training_progress = share
@@ -204,14 +149,6 @@ class RobotDriver(Driver):
     def close(self) -> None:
         if self._camera:
             self._camera.close()
-
-    def _follow_gains(self) -> None:
-        gains = per_joint(self.task, "kp"), per_joint(self.task, "kd")
-        self._encoder.set_gains(*gains)
-        self._binary_encoder.set_gains(*gains)
-
-    def _percept(self, ids: np.ndarray | list[int]) -> Percept:
-        return Percept(self._sensors[ids] * WIRE_TO_SI)
 
 
 def _clip(values: np.ndarray, limit: float) -> np.ndarray:

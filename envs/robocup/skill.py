@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic
 import numpy as np
 
 from ppomux.envs.robocup.controller import Controller, State
-from ppomux.envs.robocup.t1 import Percept
+from ppomux.envs.robocup.t1 import SENSOR_VALUES, Percept
 from ppomux.envs.robocup.task import Task
 
 _SETTINGS = ("action_size", "action_limit", "action_scale", "kp", "kd", "nominal_pose")
@@ -45,7 +45,7 @@ class Skill(Task, Generic[State]):
 
     def sense(self, ids: np.ndarray, percept: Percept) -> State:
         """Give the controller a percept, and return its new state."""
-        state = self.tuned_controller().sense(self.state_of(ids), percept, self.wanted[ids])
+        state = self.tuned_controller().sense(self.state_of(ids), percept.up_to(SENSOR_VALUES), self.wanted[ids])
         self._states[ids] = self._controller.pack(state)
         return state
 
@@ -54,7 +54,7 @@ class Skill(Task, Generic[State]):
         self.sense(np.array([env]), percept)
 
     def observe(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        return self.tuned_controller().observe(self.state_of(ids), percept)
+        return self.tuned_controller().observe(self.state_of(ids), percept.up_to(SENSOR_VALUES))
 
     def targets(self, ids: np.ndarray, actions: np.ndarray) -> np.ndarray:
         state, targets = self.tuned_controller().act(self.state_of(ids), actions)

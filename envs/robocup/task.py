@@ -7,9 +7,12 @@ import gymnasium as gym
 import numpy as np
 
 from ppomux.envs.robocup.draft import Draft
+from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
 from ppomux.envs.trials import Trials
 from ppomux.net.errors import PpomuxError
+
+_SCENE_HOOKS = ("start_scene", "change_scene")
 
 
 class Task(ABC):
@@ -30,6 +33,7 @@ class Task(ABC):
     kd: np.ndarray | float
     nominal_pose: ClassVar[np.ndarray] = np.zeros(JOINTS)
     beam_cycles: ClassVar[int] = 1  # how many of the reset's first cycles also beam the robot
+    has_ball: ClassVar[bool] = False  # it lies on the centre spot unless `start_scene` places it
     max_episode_steps = 1000
     draft_physics: ClassVar[Draft | None] = None  # what it can do without under `--physics draft`
     eval_trials: ClassVar[Trials | None] = None  # the table that `ppomux eval` prints
@@ -65,6 +69,18 @@ class Task(ABC):
     def observe(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         """The observations. This must not change the task's state."""
 
+    def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change | None:
+        """Set an episode's scene, right after the beam to `beam`: x, y and heading. `reset_targets` is asked next."""
+        return None
+
+    def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:
+        """The changes to make before the next step, such as pushes, by env. It runs after `advance`."""
+        return {}
+
+    def robot_gains(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """kp and kd for the next message, each [robots, 23], if the robots are not all to have `kp` and `kd`."""
+        return None
+
     def reward(self, total: np.ndarray, terminated: np.ndarray) -> np.ndarray:
         """The reward, given the sum of the weighted terms."""
         return total
@@ -92,6 +108,11 @@ class Task(ABC):
             "nominal_pose": np.asarray(self.nominal_pose).tolist(),
             "action_scale": self.action_scale,
         }
+
+
+def owns_scene(task: Task) -> bool:
+    """Whether it needs a server that makes changes."""
+    return task.has_ball or any(getattr(type(task), hook) is not getattr(Task, hook) for hook in _SCENE_HOOKS)
 
 
 def per_joint(task: Task, name: str) -> np.ndarray:

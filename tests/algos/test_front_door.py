@@ -77,6 +77,7 @@ def test_main_says_that_it_skips_tuned_defaults(caplog):
 
 
 def test_ctrl_c_saves_the_run_and_ends_a_sweep(monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     report = Run.report
     monkeypatch.setattr(Run, "report", lambda *a: (report(*a), os.kill(os.getpid(), signal.SIGINT)))
     with pytest.raises(KeyboardInterrupt):

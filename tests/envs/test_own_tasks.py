@@ -37,7 +37,7 @@ def variant(fast_server, request):
 
 def test_weights_and_gains_may_change_at_any_time():
     driver = RobotDriver(task := Stand(1), {"tilt": -7.0})
-    driver._sensors[0, :7] = 1, 0.1, 0, 0, 0, 0, 0.6
+    driver.exchange._sensors[0, :7] = 1, 0.1, 0, 0, 0, 0, 0.6
     task.weights |= {"alive": 5.0, "tilt": 0.0}
     task.kp = 25.0
     assert driver.step_messages(np.array([0]), STILL)[0].startswith(b"(he1 0.000 0 25 1 0)")
@@ -104,7 +104,9 @@ def test_a_long_wild_reset_is_an_episode(variant, fast_server):
     env_id = variant(reset_targets=lambda _, rng: rng.uniform(-2, 2, (250, 23)), kp=200.0)
     with tampering_proxy(fast_server, frame) as in_text, door.make(env_id, 6, connect=in_text) as env:
         env.reset(seed=0)
-        moved = np.linalg.norm(env._driver._sensors[:, 4:6] - env._driver._beams[:, :2], axis=1)
+        moved = np.linalg.norm(
+            env._driver.exchange._sensors[:, 4:6] - np.array(env._driver.exchange._beams)[:, :2], axis=1
+        )
         assert env.faults == 0 and moved.max() > 1
 
 
@@ -160,7 +162,7 @@ def test_a_stock_server_with_the_wrong_timing_is_named_and_either_team_will_do(c
             door.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}").close()
         with door.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}") as env:
             env.reset()
-            assert env._driver._sensors[0, 4] > 7 and env.step(STILL)[1][0] > 1.9
+            assert env._driver.exchange._sensors[0, 4] > 7 and env.step(STILL)[1][0] > 1.9
         assert "--sequential" in caplog.text
         with pytest.raises(door.ServerError, match="runs in real time"):
             door.make("T1Stand-v0", connect=f"127.0.0.1:{real_time}")

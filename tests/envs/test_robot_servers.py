@@ -62,7 +62,10 @@ ABUSE = {
     "huge gain": frame(b"(he1 0 0 1e30 1 0)"),
     "binary NaN": frame(binary.STEP + np.full(69, np.nan).tobytes()),
     "short reset": frame(binary.RESET + bytes(400)),
-    "bad draft": frame(binary.RESET + np.r_[np.ones(46), 0, 0, 0, 0, 1, np.zeros(23)].tobytes() + b'{"substeps": 0}'),
+    "bad draft": frame(
+        binary.RESET + np.r_[np.ones(46), 0, 0, 0, 0, 1, np.zeros(23)].tobytes() + b'{"draft": {"rigid": []}}'
+    ),
+    "bad change": frame(binary.STEP + np.ones(69).tobytes() + b'{"angles": [1]}'),
     "oversized frame": b"\x7f\xff\xff\xff",
     "flood without reading": frame(b"(syn)") * 20_000,
 }
@@ -93,7 +96,7 @@ def test_binary_messages_give_the_percepts_of_the_text(env_id, fast_server):
         envs.make(env_id, 3, connect=proxy) as text,
         envs.make(env_id, 3, connect=fast_server) as compact,
     ):
-        assert (len(text._driver._texters), len(compact._driver._texters)) == (3, 0)
+        assert (len(text._driver.exchange.texters), len(compact._driver.exchange.texters)) == (3, 0)
         assert len({link.connection.trunk for link in compact._pool.links[1:]}) == 1
         assert (text.reset(seed=0)[0] == compact.reset(seed=0)[0]).all()
         rng, endings = np.random.default_rng(0), 0
@@ -113,7 +116,7 @@ def test_a_draft_starts_like_the_exact_robot_and_a_stored_start_repeats(env_id, 
     ):
         first, other, again = (draft.reset(seed=seed)[0] for seed in (0, 1, 0))
         exact.reset(seed=0)
-        ours, theirs = (env._driver._percept([0, 1, 2, 3]) for env in (draft, exact))
+        ours, theirs = (env._driver.exchange.percept([0, 1, 2, 3]) for env in (draft, exact))
     assert (first == again).all() and (env_id == "T1Walk-v0" or (first != other).any())
     assert ours.position == pytest.approx(theirs.position, abs=0.02) and (ours.values != theirs.values).any()
     assert ours.heading == pytest.approx(theirs.heading, abs=0.02)

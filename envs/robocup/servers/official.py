@@ -1,8 +1,8 @@
 """Runs the official `rcssservermj` for training: `python -m ppomux.envs.robocup.servers.official [--viewer]`.
 
-The simulation, the referee, the protocol and the match loop are the official classes, untouched. What changes is
-when the loop waits, which the stock command has no flags for. Its `__main__` is not imported, because that writes
-`console.log` into the working directory.
+The simulation, the protocol and the match loop are the official classes, untouched. What changes is when the loop
+waits, which the stock command has no flags for; official_scene.py adds what a task needs to own its scene. The stock
+`__main__` is not imported, because that writes `console.log` into the working directory.
 """
 
 import logging
@@ -20,14 +20,16 @@ from rcsssmj.games.soccer.sim.soccer_sim import SoccerSimulation
 from rcsssmj.games.soccer.soccer_fields import create_soccer_field
 from rcsssmj.games.soccer.soccer_rules import SoccerRuleBooks, create_soccer_rule_book
 
+from ppomux.envs.robocup.servers.official_scene import PassiveReferee, SceneEncoder, SceneParser
 from ppomux.net.process import inherited_listener
 
 
 class PatientServer(SoccerSimServer):
     def __init__(self, listener: socket.socket, *, viewer: bool) -> None:
         rules = create_soccer_rule_book(SoccerRuleBooks.SSIM.value)
-        simulation = SoccerSimulation(create_soccer_field(rules.default_field_version.value), rules)
+        simulation = SoccerSimulation(create_soccer_field(rules.default_field_version.value), rules, PassiveReferee())
         super().__init__(simulation, *listener.getsockname()[:2], real_time=False, render=viewer)
+        self._action_parser, self._perception_encoder = SceneParser(simulation), SceneEncoder(simulation)
         del self._connection_listeners[1:]  # no monitor port, so nobody can kick off and end the beaming
         self._connection_listeners[0]._sock = listener
 

@@ -2,12 +2,23 @@
 
 import functools
 import json
+import math
 
 import mujoco
 import numpy as np
 
-from ppomux.envs.robocup.servers.model import robot_on_plane
-from ppomux.envs.robocup.t1 import CYCLE, JOINT_SENSORS, JOINTS, SENSOR_VALUES, SUBSTEPS, TORSO_VALUES, WIRE_TO_SI
+from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
+from ppomux.envs.robocup.servers.staging import Build, Workshop
+from ppomux.envs.robocup.t1 import (
+    CYCLE,
+    FIELD_OF_VIEW,
+    JOINT_SENSORS,
+    JOINTS,
+    SENSOR_VALUES,
+    SUBSTEPS,
+    TORSO_VALUES,
+    WIRE_TO_SI,
+)
 from ppomux.net.errors import ProtocolError
 
 # The state that each world keeps.
@@ -18,31 +29,40 @@ _SCALE = np.where(np.arange(SENSOR_VALUES) < 7, 1000.0, 100.0)  # 3 decimals for
 class Physics:
     """A model that many worlds share. They take turns in one `MjData`, which then stays in the processor's cache."""
 
-    def __init__(self, draft: dict | None = None) -> None:
+    def __init__(self, draft: dict | None = None, ball: bool = False) -> None:
         """`draft` has the fields of a `Draft`, with each rigid joint's angle beside its number."""
-        self.is_draft, self.substeps = bool(draft), draft["substeps"] if draft else SUBSTEPS
+        self.has_ball, self.is_draft, self.substeps = ball, bool(draft), draft["substeps"] if draft else SUBSTEPS
         rigid = dict(draft["rigid"]) if draft else {}
         spec = robot_on_plane()
-        joints = _trim(spec)
+        joints = _trim(spec, keep={"camera"} if ball else set())
         if draft:
             _simplify(spec, {joints[number]: angle for number, angle in rigid.items()}, draft)
         self.moving = np.array([number for number in range(JOINTS) if number not in rigid])
         for number in self.moving:  # in the percept's order
             for kind in (mujoco.mjtSensor.mjSENS_JOINTPOS, mujoco.mjtSensor.mjSENS_JOINTVEL):
                 spec.add_sensor(type=kind, objtype=mujoco.mjtObj.mjOBJ_JOINT, objname=joints[number])
+        if ball:
+            add_ball(spec)
+            camera = {"reftype": mujoco.mjtObj.mjOBJ_SITE, "refname": "camera"}
+            spec.add_sensor(
+                type=mujoco.mjtSensor.mjSENS_FRAMEPOS, objtype=mujoco.mjtObj.mjOBJ_XBODY, objname="ball", **camera
+            )
         self.model = spec.compile()
+        self._workshop = Workshop(self.model, self.model.body("torso").id)
         self.data = mujoco.MjData(self.model)
-        self.standing = self.model.qpos0.copy()
+        self.standing = self.model.qpos0[: 7 + len(self.moving)].copy()
         self._gains = b""
 
-        self._sensors, self._values = self.data.sensordata, np.zeros(SENSOR_VALUES)
+        self._sensors, self._ball_from_camera = np.split(self.data.sensordata, [TORSO_VALUES + 2 * len(self.moving)])
+        self._values = np.zeros(SENSOR_VALUES)
         self._values[TORSO_VALUES::2][list(rigid)] = list(rigid.values())
         self._sensed = np.r_[0:TORSO_VALUES, (TORSO_VALUES + 2 * self.moving[:, None] + (0, 1)).ravel()]
         self._to_digits = _SCALE / WIRE_TO_SI
         self.stored: list[tuple[bytes, np.ndarray]] = []  # a reset's cycles: what each was told, and the state after it
 
-    def load(self, state: np.ndarray, gains: bytes) -> None:
-        """Give a world its turn. Gains live in the model, and are mostly there already."""
+    def load(self, state: np.ndarray, gains: bytes, build: Build) -> None:
+        """Give a world its turn. Gains and masses live in the model, and are mostly there already."""
+        self._workshop.set(build)
         mujoco.mj_setState(self.model, self.data, state, KEPT)
         if gains != self._gains:
             self._gains = gains
@@ -53,23 +73,30 @@ class Physics:
         self._values[self._sensed] = self._sensors
         return np.trunc(self._values * self._to_digits) / _SCALE
 
+    def see(self) -> list[float]:
+        """The ball's distance, azimuth and elevation as vision reports them, or zeros if it is out of view."""
+        x, y, z = self._ball_from_camera.tolist()
+        polar = math.hypot(x, y, z), math.degrees(math.atan2(y, x)), math.degrees(math.atan2(z, math.hypot(x, y)))
+        seen = [math.trunc(100 * value) / 100 for value in polar]
+        return seen if max(map(abs, seen[1:])) <= FIELD_OF_VIEW else [0.0] * 3
+
 
 @functools.lru_cache(maxsize=16)
-def physics_for(draft: bytes) -> Physics:
+def physics_for(model: bytes) -> Physics:
     try:
-        return Physics(json.loads(draft) if draft else None)
+        return Physics(**json.loads(model))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ProtocolError(f"asked for a draft that cannot be built: {error}") from None
+        raise ProtocolError(f"asked for a model that cannot be built: {error}") from None
 
 
-def _trim(spec: mujoco.MjSpec) -> list[str]:
+def _trim(spec: mujoco.MjSpec, keep: set[str]) -> list[str]:
     """Drop what cannot change the motion, and the joints' sensors. Return the joints' names in the motors' order."""
     visuals = [geom for geom in spec.geoms if not geom.contype and not geom.conaffinity]
     # A motor is three actuators there: torque, position and velocity. Their sum is one affine actuator.
     extra_actuators = [actuator for actuator in spec.actuators if not actuator.name.endswith("_pos")]
     joint_sensors = [sensor for sensor in spec.sensors if sensor.objtype == mujoco.mjtObj.mjOBJ_JOINT]
     joints = {sensor.name: sensor.objname for sensor in joint_sensors}
-    read = {sensor.objname for sensor in spec.sensors}
+    read = {sensor.objname for sensor in spec.sensors} | keep
     for element in [*visuals, *spec.meshes, *extra_actuators, *joint_sensors]:
         spec.delete(element)
     for site in [site for site in spec.sites if site.name not in read]:

@@ -18,7 +18,7 @@ logger = logging.getLogger("ppomux")  # unlike print, it outlives a closed pipe 
 def serve(listener: socket.socket) -> None:
     """Serve robots until the process ends. A client that misbehaves loses its own line and nothing else."""
     mujoco.set_mju_user_warning(logger.warning)  # rather than into MUJOCO_LOG.TXT in the working directory
-    physics_for(b"")
+    physics_for(binary.PLAIN_MODEL)
     mux = Mux(MAX_FRAME, listener)
     while True:
         requests = [(line, messages) for line, messages in mux.poll(None) if isinstance(messages, list)]

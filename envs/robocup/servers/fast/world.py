@@ -6,6 +6,8 @@ import mujoco
 import numpy as np
 
 from ppomux.envs.robocup.binary import Reset
+from ppomux.envs.robocup.scene import Change
+from ppomux.envs.robocup.servers import staging
 from ppomux.envs.robocup.servers.fast.commands import Commands
 from ppomux.envs.robocup.servers.fast.physics import KEPT, Physics
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS
@@ -21,14 +23,18 @@ class World:
         self.physics = physics
         model = physics.model
         self._state = np.zeros(mujoco.mj_stateSize(model, KEPT))
-        parts = np.split(self._state, np.cumsum([1, model.nq, 2 * model.nv]))
-        self.time, self.pose, self.motion, self.control = parts
+        parts = np.split(self._state, np.cumsum([1, model.nq, model.nv, model.nv]))
+        self.time, poses, motions, self._warm_start, self.control = parts
+        poses[:] = model.qpos0
+        self.pose, self._ball_pose = np.split(poses, [len(physics.standing)])
+        self.motion, self._ball_motion = np.split(motions, [len(physics.standing) - 1])
+        self._build, self._looks = staging.Workshop.STOCK, False
         self.time[0] = 1.0  # not 0, or a reset of the clock would not show
         self._motors = np.tile([0.0, 0.0, 1.0, 1.0, 0.0], (JOINTS, 1))  # angle°, speed°, kp, kd, torque
         self.apply(Commands(SPAWN, {}))
-        physics.load(self._state, self.gains)
+        physics.load(self._state, self.gains, self._build)
         mujoco.mj_forward(model, physics.data)
-        self.sensed = physics.sense()
+        self._sense()
 
     def apply(self, commands: Commands) -> None:
         for motor, command in commands.motors.items():
@@ -52,7 +58,7 @@ class World:
 
     def step(self) -> None:
         physics, before = self.physics, self._state[0]
-        physics.load(self._state, self.gains)
+        physics.load(self._state, self.gains, self._build)
         try:
             mujoco.mj_step(physics.model, physics.data, physics.substeps)
         except mujoco.FatalError:
@@ -61,18 +67,35 @@ class World:
         mujoco.mj_getState(physics.model, physics.data, self._state, KEPT)
         if self._state[0] < before + 0.99 * CYCLE:  # MuJoCo gives up by resetting, and the clock with the rest
             raise mujoco.FatalError("the physics diverged")
-        self.sensed = physics.sense()
+        self._sense()
+
+    def change(self, change: Change | None) -> None:
+        if change:
+            staging.move_robot(change, self.pose, self.motion, self.physics.moving)
+            self._build = staging.rebuilt(self._build, change)
+            if self.physics.has_ball:
+                staging.move_ball(change, self._ball_pose, self._ball_motion)
 
     def reset(self, reset: Reset) -> None:
         """Run a reset up to the step of its last cycle."""
         self.set_gains(reset.gains)
-        first = self._recall(reset) if self.physics.is_draft and reset.beam_cycles else 0
+        self._build, self._looks = staging.Workshop.STOCK, False
+        first = self._recall(reset) if self.physics.is_draft and reset.beam_cycles and not reset.change else 0
         for cycle in range(first, len(reset.targets)):
             if cycle < reset.beam_cycles:
                 self._beam(reset.beam)
+            if cycle == max(0, reset.beam_cycles - 1):
+                self.change(reset.change)
             self.aim(reset.targets[cycle])
             if cycle < len(reset.targets) - 1:
                 self.step()
+
+    def _sense(self) -> None:
+        self.sensed = self.physics.sense()
+        if self.physics.has_ball:
+            self._looks = not self._looks  # vision comes in every second cycle
+            seen = self.physics.see() if self._looks else (0, 0, 0)
+            self.sensed = np.concatenate([self.sensed, seen, self._ball_pose[:3], self._ball_motion[:3]])
 
     def _recall(self, reset: Reset) -> int:
         """Skip the cycles that this reset has in common with the last one on this model. Return how many.
@@ -100,15 +123,14 @@ class World:
     def _beam(self, place: list[float]) -> None:
         self.pose[:] = self.physics.standing
         self.pose[:2] = 0
-        self.motion[:] = 0  # the solver's warm start too, so that an episode does not depend on the one before
+        self.motion[:] = self._warm_start[:] = 0  # the latter so that an episode does not depend on the one before
         self._move(place)
 
     def _move(self, place: list[float]) -> None:
         """Turn the robot about the origin, and shift it. Every robot is on the left team."""
         x, y, heading = place
         turn = np.array([math.cos(math.radians(heading) / 2), 0, 0, math.sin(math.radians(heading) / 2)])
-        acceleration = self.motion[len(self.motion) // 2 :]
-        for vector in (self.pose[:3], self.motion[:3], acceleration[:3]):
+        for vector in (self.pose[:3], self.motion[:3], self._warm_start[:3]):
             mujoco.mju_rotVecQuat(vector, vector.copy(), turn)
         mujoco.mju_mulQuat(self.pose[3:7], turn, self.pose[3:7].copy())
         self.pose[:2] += -abs(x), y
