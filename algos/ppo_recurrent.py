@@ -449,7 +449,8 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -
     """The annealed rate times the throttle. The optimiser keeps that, so a resumed run goes on where it stopped."""
     group, progress = optimizer.param_groups[0], step / args.total_timesteps if args.anneal_lr else 0.0
     annealed = (1 - progress) * args.learning_rate + progress * args.final_learning_rate
-    group["lr"] = annealed * (group.get("throttle", 1.0) if args.desired_kl else 1.0)
+    throttle = group.setdefault("throttle", 0.02 if args.init_from else 1.0)  # trained weights need a gentle start
+    group["lr"] = annealed * (throttle if args.desired_kl else 1.0)
     return group["lr"]
 
 

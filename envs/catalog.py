@@ -3,6 +3,7 @@
 import gymnasium as gym
 
 from ppomux.envs.registry import register_task, set_defaults
+from ppomux.envs.robocup.tasks.base_walk import BaseWalk
 from ppomux.envs.robocup.tasks.route import Route
 from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.envs.robocup.tasks.walk import Walk
@@ -11,6 +12,8 @@ register_task("T1Stand-v0", Stand)
 register_task("T1Walk-v0", Walk)
 set_defaults("T1Walk-v0", physics="draft")  # here and not in the class: a subclass may need its arms
 register_task("T1Route-v0", Route)
+register_task("T1BaseWalk-v0", BaseWalk)
+set_defaults("T1BaseWalk-v0", physics="draft")
 
 gym.register("Arena-v0", "ppomux.envs.arena:Arena")
 set_defaults(

@@ -96,7 +96,7 @@ def _robots(
     if physics not in (None, "draft", "exact"):
         raise PpomuxError(f"unknown physics {physics!r}: choose draft or exact")
     _refuse({"--physics draft": physics == "draft" and server != "fast"}, "needs the fast server")
-    task = _make_task(task_class, num_envs, task_kwargs)
+    task = make_task(task_class, num_envs, task_kwargs)
     if server == "fast":
         command = ["ppomux.envs.robocup.servers.fast"]
     elif server == "official":
@@ -110,7 +110,7 @@ def _robots(
     return SocketVectorEnv(driver, num_envs, command, **options)
 
 
-def _make_task(task_class: type[Task], num_envs: int, kwargs: dict[str, Any]) -> Task:
+def make_task(task_class: type[Task], num_envs: int, kwargs: dict[str, Any]) -> Task:
     limit = values.plain(kwargs.pop("max_episode_steps", None), "max_episode_steps")
     if limit is not None and not (isinstance(limit, int | float) and limit >= 1 and float(limit).is_integer()):
         raise PpomuxError(f"max_episode_steps must be a positive whole number, got {limit!r}")

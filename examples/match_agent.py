@@ -18,6 +18,8 @@ import numpy as np
 import onnxruntime
 
 LEGS = slice(11, 23)
+JUMP = 0.15  # metres in one cycle, which no robot walks
+EASING = 16  # cycles from straight joints into the nominal pose, and to settle there
 
 
 class Senses:
@@ -51,13 +53,22 @@ class Walker:
         self.restart()
 
     def restart(self) -> None:
-        """Call this whenever the robot takes up walking: after a beam, a kick or getting up."""
-        self.clock = 0
+        """Call this whenever the robot takes up walking from the nominal pose, as after a kick or getting up."""
+        self.clock = self.easing = 0
         self.last: Senses | None = None
         self.command, self.mean_velocity, self.action = np.zeros(3), np.zeros(3), np.zeros(12)
 
     def step(self, now: Senses, wanted: np.ndarray) -> str:
         gait, cycle, last = self.gait, self.meta["cycle_seconds"], self.last or now
+        if (
+            np.linalg.norm(now.position - last.position) > JUMP
+        ):  # a beam or the referee has left it with straight joints
+            self.restart()
+            self.easing = EASING
+        if self.easing:
+            self.easing -= 1
+            return self.motors(min((EASING - self.easing) / 10, 1) * self.nominal)
+
         dx, dy, dz = (now.position - last.position) / cycle
         cos, sin = np.cos(now.heading), np.sin(now.heading)
         velocity = np.array([cos * dx + sin * dy, cos * dy - sin * dx, dz])
@@ -103,10 +114,11 @@ def walk(walker: Walker, args: argparse.Namespace) -> None:
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         time.sleep(1)  # a server that has only just started dies if a robot joins before its first physics step
         exchange(server, incoming, f"(init T1 {args.team} {args.number})")
-        for cycle in range(1, 17):  # beam, ease into the nominal pose, and settle
+        for cycle in range(1, EASING + 1):  # beam, ease into the nominal pose, and settle
             beam = "(beam {} {} {})".format(*args.beam) if cycle == 1 else ""
             start = senses = exchange(server, incoming, beam + walker.motors(min(cycle / 10, 1) * walker.nominal))
-        while walker.clock * walker.meta["cycle_seconds"] < args.seconds:
+        cycle = 0
+        while (cycle := cycle + 1) * walker.meta["cycle_seconds"] <= args.seconds:
             senses = exchange(server, incoming, walker.step(senses, np.array(args.command)))
             if senses.position[2] < 0.4:
                 sys.exit("the robot fell")

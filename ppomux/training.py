@@ -20,7 +20,9 @@ def train(*, algorithm: str | os.PathLike | None = None, **flags: Any) -> Result
     ranks.join()
     if algorithm is None and (earlier := flags.get("resume") or flags.get("init_from")):
         path = (checkpoint.latest if flags.get("resume") else checkpoint.locate)(earlier)
-        module = loading.algorithm_of(checkpoint.load_on_all_ranks(path), path, None)
+        saved = checkpoint.load_on_all_ranks(path)
+        sequel = saved if flags.get("resume") else saved | {"algorithm": origin.agent_of(saved["algorithm"])}
+        module = loading.algorithm_of(sequel, path, None)
     else:
         module = origin.load_algorithm(algorithm or "ppo_continuous")
     try:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from ppomux.algos.support.flags import declared, flag
+from ppomux.algos.support.flags import declared, flag, marks
 
 T = TypeVar("T")
 _ADDING = ("env_kwargs", "reward_weights", "wrappers")  # given twice, they add up
@@ -52,7 +52,9 @@ def typed(options: Any, argv: Sequence[str]) -> dict[str, Any]:
     """The values of those flags that the command line has."""
     words = {word.partition("=")[0].replace("_", "-") for word in argv}
     found = {}
-    for name in declared(type(options)):
-        if any(word in (flag(name), flag(f"no_{name}")) or word.startswith(f"{flag(name)}.") for word in words):
+    for name, kind in declared(type(options)).items():
+        if tyro.conf.Positional in marks(kind):
+            found |= {name: value} if (value := getattr(options, name)) else {}
+        elif any(word in (flag(name), flag(f"no_{name}")) or word.startswith(f"{flag(name)}.") for word in words):
             found[name] = getattr(options, name)
     return found

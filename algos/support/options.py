@@ -24,6 +24,7 @@ def _excludes_resume(value: str | None, args: "RunArgs") -> str | None:
 @dataclass
 class RunArgs:
     algorithm: ClassVar[str]
+    tuned: ClassVar[tuple[str, ...] | None] = None  # if not None, the only tuned flags of its own that it takes
     given: ClassVar[frozenset[str] | None] = None  # set on an instance: the flags that its user chose, where known
 
     # Each algorithm file gives these four their defaults and their help.

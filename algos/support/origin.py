@@ -23,8 +23,13 @@ from ppomux.algos.support.console import warn
 from ppomux.envs.batches import assemble, choices, leaves
 from ppomux.net.errors import PpomuxError
 
-STOCK = ("ppo_continuous", "ppo_hybrid", "ppo_recurrent")
+STOCK = ("ppo_continuous", "ppo_hybrid", "ppo_recurrent", "imitate")
 PROBES = 16  # rows of a signature
+
+
+def agent_of(algorithm: str) -> str:
+    """The algorithm whose agent this one trains."""
+    return "ppo_continuous" if algorithm == "imitate" else algorithm
 
 
 def identify(file: str, algorithm: str) -> dict[str, Any]:

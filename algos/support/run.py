@@ -18,11 +18,12 @@ from ppomux.algos.support.failure import optional
 from ppomux.algos.support.folder import RunFolder
 from ppomux.algos.support.options import RunArgs
 from ppomux.algos.support.reporter import Reporter
+from ppomux.algos.support.settings import tuned_for
 from ppomux.algos.support.spaces import action_mask
 from ppomux.algos.support.start import Start
 from ppomux.algos.support.stopping import Stop, Watch
 from ppomux.envs import PpomuxError, ServerError, SimulatorError, SocketVectorEnv, make
-from ppomux.envs.registry import find_spec, robot_task, tuned_defaults
+from ppomux.envs.registry import find_spec, robot_task
 from ppomux.envs.spaces_json import space_to_json
 from ppomux.envs.values import plain
 
@@ -50,7 +51,7 @@ class Run:
 
     def __init__(self, args: RunArgs) -> None:
         flags.check(args, relations=False)
-        if args.given is None and (skipped := [n for n in tuned_defaults(args.env_id) if _is_default(args, n)]):
+        if args.given is None and (skipped := [n for n in tuned_for(type(args), args.env_id) if _is_default(args, n)]):
             warn(f"main(Args(...)) does not use {args.env_id}'s tuned {', '.join(skipped)}; ppomux.train(...) does")
         self.args = args
         self._algorithm_file = inspect.stack(0)[1].filename  # whoever holds the loop

@@ -60,24 +60,33 @@ def from_values(args_class: type[A], values: Mapping[str, Any]) -> A:
     return args_class(**_layered(args_class, values, {}))
 
 
+def tuned_for(args_class: type[RunArgs], env_id: str) -> dict[str, Any]:
+    tuned = tuned_defaults(env_id)
+    if args_class.tuned is None:
+        return tuned
+    return {name: value for name, value in tuned.items() if name in (*args_class.tuned, *_OF_THE_ENV, "physics")}
+
+
 def _defaults(args_class: type[RunArgs], given: Mapping[str, Any]) -> dict[str, Any]:
     if resume := given.get("resume"):
         saved = _saved_args(checkpoint.latest(resume), args_class)
         if env_name(given.get("env_id", saved["env_id"])) != env_name(saved["env_id"]):
             raise PpomuxError(f"{resume} is a run of {saved['env_id']}, not of {given['env_id']}")
         return saved | {"run_dir": None, "init_from": None, "config": None}
-    saved = _saved_args(checkpoint.locate(given["init_from"]), args_class) if given.get("init_from") else {}
+    start = given.get("init_from")
+    saved = _saved_args(checkpoint.locate(start), args_class, only_weights=True) if start else {}
     env_id = given.get("env_id") or saved.get("env_id", args_class.env_id)
     inherited = [*_OF_THE_NETWORK, *(_OF_THE_ENV if env_name(env_id) == env_name(saved.get("env_id", "")) else ())]
-    tuned = tuned_defaults(env_id)
+    tuned = tuned_for(args_class, env_id)
     for name in tuned.keys() - flags.declared(args_class).keys():
         warn_once(f"{env_id} has a default for {name}, which {args_class.algorithm} has no flag for")
     return tuned | {name: saved[name] for name in inherited if name in saved} | {"env_id": env_id}
 
 
-def _saved_args(path: Path, args_class: type[RunArgs]) -> dict[str, Any]:
+def _saved_args(path: Path, args_class: type[RunArgs], *, only_weights: bool = False) -> dict[str, Any]:
     saved = checkpoint.load_on_all_ranks(path)
-    if saved["algorithm"] != args_class.algorithm:
+    theirs, ours = saved["algorithm"], args_class.algorithm
+    if theirs != ours and not (only_weights and origin.agent_of(theirs) == origin.agent_of(ours)):
         raise origin.other_algorithm(path, saved, f"algos/{args_class.algorithm}.py")
     return saved["args"]
 

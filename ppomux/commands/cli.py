@@ -12,6 +12,7 @@ COMMANDS = {
     "train": ("ppomux.algos.ppo_continuous", "train a policy for continuous actions"),
     "train-hybrid": ("ppomux.algos.ppo_hybrid", "train a policy for discrete or mixed actions"),
     "train-recurrent": ("ppomux.algos.ppo_recurrent", "train a policy with memory"),
+    "imitate": ("ppomux.algos.imitate", "teach an agent a policy that you have, for train to improve"),
     "eval": ("ppomux.commands.evaluate", "measure a policy, or a baseline"),
     "play": ("ppomux.commands.play", "watch a policy, or record a video of it"),
     "export": ("ppomux.commands.export", "write a policy as ONNX or as NumPy arrays"),
@@ -37,7 +38,7 @@ def main() -> None:
         sys.exit(f"error: unknown command {name!r}: choose from {', '.join(COMMANDS)}")
     else:
         with plain_errors():
-            (_train if name.startswith("train") else _other)(name, argv)
+            (_train if COMMANDS[name][0].startswith("ppomux.algos") else _other)(name, argv)
 
 
 def _train(name: str, argv: list[str]) -> None:

@@ -62,6 +62,8 @@ def main(options: Options) -> None:
     result = {"env_id": subject.env_id, "policy": options.policy, **summarize(episodes)}
     if subject.path and options.policy == "trained":
         result |= {"checkpoint": str(subject.path), "step": subject.saved["step"]}
+    elif options.policy == "trained":
+        result["file"] = options.run
     result["csv"] = str(options.csv or _new_csv_path(subject.path))
     try:
         write_atomically(Path(result["csv"]), _as_csv(episodes))

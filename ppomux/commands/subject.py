@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import tyro
 
-from ppomux.algos.support import checkpoint, loading
+from ppomux.algos.support import checkpoint, foreign, loading
 from ppomux.algos.support.actions import NO_BOUND, ActionLayout
 from ppomux.algos.support.agent import Noiseless
 from ppomux.algos.support.evaluation import Policy
@@ -19,11 +19,13 @@ from ppomux.algos.support.spaces import action_mask
 from ppomux.envs import PpomuxError, SocketVectorEnv, make
 from ppomux.envs.registry import env_name, robot_task, tuned_defaults
 
+EXPORTED_FLAGS = ("env_id", "env_kwargs", "wrappers", "action_repeat")
+
 
 @dataclass
 class SubjectOptions:
     run: tyro.conf.Positional[PathText | None] = None
-    """a checkpoint, or a run folder (its best.pt, or else its last.pt)"""
+    """a checkpoint, a run folder (its best.pt, or else its last.pt), or an .onnx policy"""
     algorithm: PathText | None = None
     """the file that trained the run, if that was not a stock one"""
     policy: Literal["trained", "random", "zero"] = "trained"
@@ -56,12 +58,15 @@ class Subject:
             raise PpomuxError("name a run or a checkpoint, or give --env-id with --policy random or zero")
         torch.set_num_threads(1)
         self._options = options
-        self.path = None if options.run is None else checkpoint.locate(options.run)
+        self._graph = foreign.Graph(str(options.run)) if foreign.is_onnx(options.run) else None
+        self.path = None if options.run is None or self._graph else checkpoint.locate(options.run)
         self.saved = checkpoint.load(self.path) if self.path else {}
         if self.path and options.policy == "trained":
             self._agent = loading.load_agent(self.saved, self.path, options.algorithm)
             print(f"Using {loading.provenance(self.saved, self.path)}", file=sys.stderr)
         trained = self.saved.get("args", {})
+        if self._graph:
+            trained = self._exported_flags(self._graph)
         self.env_id: str = options.env_id or trained["env_id"]
         self.task = robot_task(self.env_id)
         if env_name(self.env_id) != env_name(trained.get("env_id", "")):
@@ -74,6 +79,13 @@ class Subject:
             if getattr(options, name) is not None:
                 self.flags[name] = getattr(options, name)
 
+    def _exported_flags(self, graph: foreign.Graph) -> dict[str, Any]:
+        """Our exports name their env, and hold its arguments."""
+        flags = {name: graph.metadata[name] for name in EXPORTED_FLAGS if name in graph.metadata}
+        if "env_id" not in flags and not self._options.env_id:
+            raise PpomuxError(f"{graph.path} does not say which env it is for: give --env-id")
+        return flags
+
     def make_envs(self, count: int, server: str, render_mode: str | None = None) -> SocketVectorEnv:
         chosen = [name for name in SERVER_SIDE if getattr(self._options, name)]
         options = env_options(self.flags | {"server": server}, chosen)
@@ -82,6 +94,8 @@ class Subject:
     def policy(self, envs: SocketVectorEnv) -> Policy:
         if self._options.policy != "trained":
             return _baseline(ActionLayout(envs.single_action_space), self._options)
+        if self._graph:
+            return foreign.GraphPolicy(self._graph, envs.single_observation_space, envs.single_action_space)
         checkpoint.check_spaces(self.saved, self.env_id, envs.single_observation_space, envs.single_action_space)
         return Noiseless(self._agent)
 

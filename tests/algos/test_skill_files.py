@@ -1,0 +1,101 @@
+"""`ppomux export --skill`, held to the code that training runs."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import ppomux as door
+from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI
+from ppomux.envs.robocup.tasks.walk_controller import WalkController
+from tests.helpers import PRETRAINED, docs_code
+
+TINY = {"num_envs": 2, "num_steps": 16, "num_minibatches": 2, "total_timesteps": 32, "eval_interval": 0, "hidden": 8}
+
+
+def assert_same_over_an_episode(file, run, env_id, server, options):
+    """The file keeps its own state, and is given each percept and command that the task's controller gets."""
+    session, policy = onnxruntime.InferenceSession(file), door.load(run)
+    state = np.zeros(session.get_inputs()[2].shape, np.float32)
+    with door.make(env_id, connect=server) as env:
+        task, theirs, ours = env._driver.task, [], []
+        sense, act = task._controller.sense, task._controller.act
+
+        def sensing(own, percept, command):
+            nonlocal state
+            feed = {"sensors": percept.values[:, :SENSOR_VALUES] / WIRE_TO_SI, "command": command, "state": state}
+            motors, state, _ = session.run(None, {name: rows.astype(np.float32) for name, rows in feed.items()})
+            theirs.append(motors[0])
+            return sense(own, percept, command)
+
+        def acting(own, action):
+            own, targets = act(own, action)
+            ours.append(np.stack([np.degrees(targets[0]), task.kp, task.kd], axis=1))
+            return own, targets
+
+        task._controller.sense, task._controller.act = sensing, acting
+        env.reset(seed=0, options=options)
+        if isinstance(task, door.Walk):
+            task.controller_state.clock[:] = 0  # in training either leg may go first
+        obs, ended = task.observe(np.array([0]), env._driver.exchange.percept([0])), False
+        while not ended:
+            obs, _, terminated, truncated, _ = env.step(policy(obs))
+            ended = terminated | truncated
+    assert np.array(theirs[:-1]) == pytest.approx(np.array(ours), abs=0.05)
+    return len(ours)
+
+
+def test_a_walks_file_has_the_common_signature_and_walks_as_in_training(ppomux, refusal, fast_server):
+    ppomux(f"export {PRETRAINED}/t1_walk.pt --skill --out walk.onnx")
+    session = onnxruntime.InferenceSession("walk.onnx")
+    ends = {end.name: end.shape for end in (*session.get_inputs(), *session.get_outputs())}
+    state = ends["state"]
+    assert ends == {"sensors": [1, 59], "command": [1, 3], "state": state} | {
+        "motors": [1, 23, 3],
+        "next_state": state,
+        "done": [1],
+    }
+    assert {end.type for end in (*session.get_inputs(), *session.get_outputs())} == {"tensor(float)"}
+    assert assert_same_over_an_episode("walk.onnx", PRETRAINED / "t1_walk.pt", "T1Walk-v0", fast_server, {}) > 200
+    assert "is a skill file" in refusal("eval walk.onnx")
+
+
+def test_a_users_controller_with_a_policy_that_remembers(ppomux, fast_server):
+    exec(docs_code("tasks.md", "class BowController"), {})
+    door.train(algorithm="ppo_recurrent", env_id="T1Bow-v0", run_dir="run", memory=4, **TINY)
+    ppomux("export run --skill --out bow.onnx")
+    assert assert_same_over_an_episode("bow.onnx", "run", "T1Bow-v0", fast_server, {"max_episode_steps": 50}) > 20
+
+
+class Branching(WalkController):
+    def act(self, state, action):
+        return super().act(state, action if state.clock[0, 0] > 3 else 0 * action)
+
+
+class Filling(WalkController):
+    def act(self, state, action):
+        copy = np.zeros(action.shape)
+        copy[:] = action
+        return super().act(state, copy)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"controller_class": Branching}, "decides in Python by a sensed value"),
+        ({"controller_class": Filling}, "into a plain array"),
+        ({"targets": lambda task, ids, actions: door.Walk.targets(task, ids, actions) + 0.1}, "outside its controller"),
+    ],
+)
+def test_what_a_file_could_not_hold_is_refused(body, cause, refusal):
+    saved = torch.load(PRETRAINED / "t1_walk.pt")
+    saved["args"]["env_id"] = env_id = f"Odd{len(cause)}-v0"
+    door.register_task(env_id, type("Odd", (door.Walk,), body))
+    torch.save(saved, "odd.pt")
+    assert cause in refusal("export odd.pt --skill --out odd.onnx")
+
+
+def test_skill_needs_a_controller(refusal):
+    door.train(env_id="T1Stand-v0", run_dir="run", **TINY)
+    assert "Stand is not a Skill" in refusal("export run --skill")
+    assert "writes an .onnx" in refusal("export run --skill --out p.npz")
