@@ -12,6 +12,7 @@ from ppomux.envs.robocup.t1 import Percept
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.robocup.tasks.walk import Walk
 from ppomux.envs.trials import Trial, Trials
+from ppomux.envs.unity.side_channels import SideChannel
 from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError, ServerError
 
@@ -23,6 +24,7 @@ __all__ = [
     "Percept",
     "PpomuxError",
     "ServerError",
+    "SideChannel",
     "SimulatorError",
     "Skill",
     "SocketVectorEnv",

@@ -31,6 +31,9 @@ set_defaults(
     hidden=(128, 128),
 )
 
+gym.register("Unity-v0", "ppomux.envs.factory:make_unity", vector_entry_point="ppomux.envs.factory:make_unity")
+set_defaults("Unity-v0", eval_interval=0)  # an evaluation needs a second game, and there is only one editor
+
 gym.register("OpenSimRun-v0", "ppomux.envs.opensim_run:OpenSimRun", max_episode_steps=1000)
 set_defaults(
     "OpenSimRun-v0",

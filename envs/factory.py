@@ -13,6 +13,8 @@ from ppomux.envs.remote.driver import RemoteDriver
 from ppomux.envs.remote.recipe import Recipe
 from ppomux.envs.robocup.driver import RobotDriver
 from ppomux.envs.robocup.task import Task
+from ppomux.envs.unity.driver import ENV_ID as UNITY
+from ppomux.envs.unity.vector import make_games
 from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError
 
@@ -65,6 +67,10 @@ def make(
     unusable = {f"--server {server}": server != "fast", "--physics draft": physics == "draft"}
     unusable |= {"--reward-weights": reward_weights}
     _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
+    if env_name(env_id) == UNITY:
+        unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
+        _refuse(unusable | {"--connect": connect}, f"is not for {UNITY}")
+        return make_games(num_envs, env_kwargs, first_index, seed, options)
     if render_mode:
         env_kwargs["render_mode"] = render_mode
     recipe = Recipe(env_id, env_kwargs, (wrappers,) if isinstance(wrappers, str) else tuple(wrappers), env_index)
@@ -78,6 +84,14 @@ def make_robots(num_envs: int, task: type[Task], server: str = "fast", **kwargs:
     options = {name: kwargs.pop(name, None) for name in (*_SERVER_OPTIONS, "render_mode")}
     physics, reward_weights = kwargs.pop("physics", None), kwargs.pop("reward_weights", None)
     return _robots(num_envs, task, kwargs, server, physics, reward_weights, options)
+
+
+def make_unity(num_envs: int = 0, **kwargs: Any) -> SocketVectorEnv:
+    """The entry point for `gym.make_vec` of Unity-v0, and for `gym.make` of it, which gives no `num_envs`."""
+    if not num_envs:
+        raise PpomuxError(f"{UNITY} is many agents in one game, and so only a vector env: use ppomux.make or train")
+    options = {name: kwargs.pop(name, None) for name in (*_SERVER_OPTIONS, "render_mode")}
+    return make(UNITY, num_envs, env_kwargs=kwargs, **options)
 
 
 def _robots(

@@ -50,6 +50,8 @@ class SocketVectorEnv(VectorEnv):
     `truncated` and `info["fault"]`: that row is not a transition.
     """
 
+    coupled = False  # whether its envs share worlds, so that one which is left idle holds others up
+
     def __init__(
         self,
         driver: Driver,
@@ -194,6 +196,11 @@ class SocketVectorEnv(VectorEnv):
         results[4]["env_id"] = np.array(ids)
         return results
 
+    def settle(self) -> None:
+        """Wait for every pending env, and drop its result."""
+        while self._pending:
+            self.recv(self.num_envs)
+
     def render(self) -> tuple[np.ndarray, ...] | None:
         """One RGB picture per env, if the env was made with `render_mode="rgb_array"`."""
         self._expect_idle("render")
@@ -263,10 +270,13 @@ class SocketVectorEnv(VectorEnv):
         messages = self._driver.reset_messages(env, *self._reset_arguments[env])
         self._pool.request(env, *messages, patience=RESET_PATIENCE)
 
+    def _to_be_had(self) -> int:
+        """How many envs are ready, or will be without the caller's help."""
+        return self._pending
+
     def _wait(self, count: int, patience: float | None = None) -> None:
-        count = min(count, self._pending)
         give_up = None
-        while len(self._ready) < count:
+        while len(self._ready) < min(count, self._to_be_had()):
             if patience is None or not self._ready:
                 self._poll(TICK)
                 continue

@@ -51,7 +51,7 @@ def read(options_class: type[T], argv: Sequence[str], prog: str, default: T | No
 def typed(options: Any, argv: Sequence[str]) -> dict[str, Any]:
     """The values of those flags that the command line has."""
     words = {word.partition("=")[0].replace("_", "-") for word in argv}
-    found = {}
+    found: dict[str, Any] = {}
     for name, kind in declared(type(options)).items():
         if tyro.conf.Positional in marks(kind):
             found |= {name: value} if (value := getattr(options, name)) else {}

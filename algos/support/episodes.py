@@ -1,7 +1,7 @@
 """What happened in training episodes, in the env's own raw rewards."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,9 @@ import numpy as np
 from ppomux.algos.support import ranks
 from ppomux.algos.support.console import warn_once
 from ppomux.algos.support.spaces import as_float32
+
+# Info keys that may come with any step, and how a rollout's values are summed up.
+_STATS: dict[str, Callable] = {"stat_mean_": np.mean, "stat_sum_": np.sum, "stat_last_": lambda values: values[-1]}
 
 
 def episode_metrics(info: dict[str, Any], row: int) -> dict[str, float]:
@@ -20,6 +23,13 @@ def episode_metrics(info: dict[str, Any], row: int) -> dict[str, float]:
         for key, values in info.items()
         if (key.startswith("metric_") or key == "is_success") and _numbers(values) and info[f"_{key}"][row]
     }
+
+
+def _summary(tag: str, values: list[float]) -> tuple[str, float]:
+    for prefix, summarize in _STATS.items():
+        if tag.startswith(prefix):
+            return f"stats/{tag.removeprefix(prefix)}", float(summarize(values))
+    return tag, float(np.mean(values))
 
 
 def _numbers(values: np.ndarray) -> bool:
@@ -44,6 +54,9 @@ class Episodes:
         for key, column in info.items():
             if key.startswith("reward_") and _numbers(column):
                 self._terms[key].append((column, info[f"_{key}"]))
+            elif key.startswith(tuple(_STATS)):
+                for values in column[info[f"_{key}"]]:
+                    self._finished[key] += np.ravel(values).tolist()
         for row in ended.nonzero()[0].tolist():
             env = ids[row]
             if valid[row]:
@@ -61,7 +74,7 @@ class Episodes:
         self._finished, self._terms, self._transitions = defaultdict(list), defaultdict(list), 0
         returns = finished["charts/episodic_return"]
         self.recent.extend(zip(returns, finished["charts/episodic_length"], strict=True))
-        scalars = {tag: float(np.mean(values)) for tag, values in finished.items() if values}
+        scalars = dict(_summary(tag, values) for tag, values in finished.items() if values)
         if self.recent:
             scalars["charts/return_last_100"], scalars["charts/length_last_100"] = self.recent_means()
         return scalars | {"charts/episodes": len(returns), "charts/transitions": transitions}

@@ -53,7 +53,7 @@ def play(
 ) -> Iterator[list[Episode]]:
     """Play each env's planned episodes. Yield, at every step, those that ended.
 
-    An episode that a server's fault cuts short is played again.
+    An episode that a server's fault cuts short is played again. Envs that share a world all play on to the end.
     """
     count = envs.num_envs
     totals, (lengths, cuts, done) = np.zeros(count), np.zeros((3, count), int)
@@ -61,11 +61,11 @@ def play(
     starting = np.ones(count, bool)  # as opposed to stepping
 
     def reset(env: int, seed: int | None = None) -> None:
-        options = {**(plans[env][done[env]] or {}), "reset_mask": np.arange(count) == env}
+        options = {**((plans[env][done[env]] if left[env] else None) or {}), "reset_mask": np.arange(count) == env}
         envs.async_reset(seed=[seed] * count, options=options)
         totals[env], lengths[env], starting[env] = 0, 0, True
 
-    for env in left.nonzero()[0].tolist():
+    for env in np.flatnonzero((left > 0) | envs.coupled).tolist():
         reset(env, seeds[env])
     while left.any():
         observations, rewards, terminated, truncated, info = envs.recv(count)
@@ -80,14 +80,15 @@ def play(
                 cuts[env] += 1
                 if cuts[env] == MAX_CUT_EPISODES:
                     raise ServerError(f"faults cut {MAX_CUT_EPISODES} episodes in a row short in env {env}")
-            else:
+            elif left[env]:
                 finished.append(Episode(env, float(totals[env]), int(lengths[env]), _metrics(envs, info, row)))
                 left[env], done[env], cuts[env] = left[env] - 1, done[env] + 1, 0
         yield finished
         if not ended.all():
             envs.send(take(policy(observations, info), ~ended), ids[~ended])
-        for env in ids[ended & (left[ids] > 0)].tolist():
+        for env in ids[ended & ((left[ids] > 0) | envs.coupled)].tolist():
             reset(env)
+    envs.settle()
 
 
 def _metrics(envs: SocketVectorEnv, info: dict[str, Any], row: int) -> dict[str, float]:

@@ -63,7 +63,7 @@ class Server:
                     if time.monotonic() > release_at:
                         release_at = self._release()
             except Exception as error:
-                self._held.append((line, _bad_news(error)))
+                self._held.append((line, bad_news(error)))
                 self._release()
                 self._mux.drop(line)
             if line.closed and line in self._sessions:
@@ -116,7 +116,7 @@ def _undisturbed() -> Iterator[None]:
             signal.raise_signal(signal.SIGTERM)
 
 
-def _bad_news(error: Exception) -> bytes:
+def bad_news(error: Exception) -> bytes:
     if isinstance(error, ProtocolError):
         mark, text = wire.REFUSAL, f"this server is for a Gymnasium env (see --env-id), and the client {error}"
     elif isinstance(error, PpomuxError | gym.error.DependencyNotInstalled):

@@ -16,6 +16,7 @@ from ppomux.envs.robocup.task import Task
 from ppomux.exports.arrays import to_npz
 from ppomux.exports.graph import to_onnx
 from ppomux.exports.skill import to_skill
+from ppomux.exports.unity import to_unity
 from ppomux.net.errors import PpomuxError
 
 
@@ -29,6 +30,8 @@ class Options:
     """an .onnx file, or an .npz file of plain layers for agents that have only NumPy"""
     skill: bool = False
     """put a robot task's controller into the .onnx file too: it then takes sensors, and gives motor commands"""
+    unity: bool = False
+    """write the .onnx file with the inputs and outputs that ML-Agents' inference in Unity expects"""
     algorithm: PathText | None = None
     """the file that trained the run, if that was not a stock one"""
 
@@ -36,8 +39,8 @@ class Options:
 def main(options: Options) -> None:
     if options.out.suffix not in (".onnx", ".npz"):
         raise PpomuxError(f"--out must end in .onnx or .npz, got {options.out}")
-    if options.skill and options.out.suffix != ".onnx":
-        raise PpomuxError(f"--skill writes an .onnx file, not {options.out}")
+    if options.skill + options.unity + (options.out.suffix == ".npz") > 1:
+        raise PpomuxError("--skill or --unity writes an .onnx file: give only one of them, and no .npz")
     path = checkpoint.locate(options.run)
     saved = checkpoint.load(path)
     agent = loading.load_agent(saved, path, options.algorithm)
@@ -49,6 +52,8 @@ def main(options: Options) -> None:
     if options.skill:
         kept = ("env_id", "step", "cycle_seconds", "joint_order")
         data = to_skill(agent, _task(saved), {key: value for key, value in metadata.items() if key in kept})
+    elif options.unity:
+        data = to_unity(agent, checkpoint.spaces(saved)[0], saved["description"])
     else:
         data = (to_onnx if options.out.suffix == ".onnx" else to_npz)(agent, checkpoint.spaces(saved)[0], metadata)
     write_atomically(options.out, data)

@@ -62,9 +62,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
 # onnxruntime has no operator for these.
 _SPELLED_OUT: dict[np.ufunc, Callable] = {
-    np.hypot: lambda x, y: torch_numpy.sqrt(x * x + y * y),
+    np.hypot: lambda x, y: (x * x + y * y) ** 0.5,
     np.vecdot: lambda x, y: (x * y).sum(-1),
-    np.expm1: lambda x: torch_numpy.exp(x) - 1,
+    np.expm1: lambda x: _find(torch_numpy, "exp")(x) - 1,
 }
 
 

@@ -1,0 +1,12 @@
+"""A bridge, as a vector env starts it. Its arguments are the `Settings` as JSON, and perhaps `survey`."""
+
+import sys
+
+import msgspec
+
+from ppomux.envs.unity.bridge import Bridge
+from ppomux.envs.unity.settings import Settings
+from ppomux.net.process import inherited_listener
+
+if __name__ == "__main__":
+    Bridge(msgspec.json.decode(sys.argv[1], type=Settings), survey="survey" in sys.argv[2:]).serve(inherited_listener())

@@ -1,0 +1,83 @@
+"""Which agent each env drives, and when the game may go on. No I/O.
+
+A game waits for every agent that wants a decision, and agents start and end episodes when they please. So an env is
+a seat: an agent that starts an episode takes the one that has been free the longest, and leaves it at the end.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(eq=False)
+class Seat:
+    news: deque[tuple[Any, bool]] = field(default_factory=deque)  # reports not yet passed on, and if each is a first
+    deciding: bool = False  # its agent wants an action now
+    action: Any = None
+    spoiled: bool = False  # the next news is not the outcome of the action that its env gave last
+
+
+class Seats:
+    def __init__(self) -> None:
+        self._free: deque[Seat] = deque()
+        self._taken: dict[int, Seat] = {}  # by agent
+        self._playing: set[int] = set()  # the agents that are within an episode, with a seat or without
+        self._abandoned = False
+
+    def add(self) -> Seat:
+        self._free.append(seat := Seat())
+        return seat
+
+    def remove(self, seat: Seat) -> None:
+        self._vacate(seat)
+        self._free.remove(seat)
+
+    def take_in(self, reports: Sequence[Any]) -> None:
+        """One exchange's reports. An agent may end an episode and start the next in the same."""
+        for report in sorted(reports, key=lambda report: not report.done):
+            first = not report.done and report.id not in self._playing
+            if first and self._free:
+                self._taken[report.id] = self._free.popleft()
+            (self._playing.discard if report.done else self._playing.add)(report.id)
+            if seat := self._taken.get(report.id):
+                seat.news.append((report, first))
+                seat.deciding, seat.action = not report.done, None
+                if report.done:
+                    self._free.append(self._taken.pop(report.id))
+
+    def act(self, seat: Seat, action: Any) -> None:
+        """An action counts only as the answer to the decision that the agent waits for."""
+        seat.spoiled = not seat.deciding or bool(seat.news)
+        if not seat.spoiled:
+            seat.action = action
+
+    def reset(self, seat: Seat) -> None:
+        """The env wants an episode's start. No agent can be reset alone, so one that is under way loses its seat."""
+        seat.news, seat.spoiled = deque(item for item in seat.news if item[1]), False
+        if not seat.news:
+            self._abandoned |= self._vacate(seat)
+
+    def blocked(self) -> bool:
+        return any(seat.deciding and seat.action is None for seat in self._taken.values())
+
+    def restart_if_deserted(self) -> bool:
+        """Whether to reset the whole scene, since the envs have left all their agents."""
+        if deserted := self._abandoned and not self._taken:
+            self._playing.clear()
+        self._abandoned &= not deserted
+        return deserted
+
+    def pop_action(self, agent: int) -> Any:
+        """The action for an agent that wants one, or None if it has no seat."""
+        if not (seat := self._taken.get(agent)):
+            return None
+        action, seat.action, seat.deciding = seat.action, None, False
+        return action
+
+    def _vacate(self, seat: Seat) -> bool:
+        agents = [agent for agent, its_seat in self._taken.items() if its_seat is seat]
+        for agent in agents:
+            self._free.append(self._taken.pop(agent))
+        seat.deciding, seat.action = False, None
+        return bool(agents)

@@ -1,0 +1,154 @@
+"""Unity-v0, against the stand-in game."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import psutil
+import pytest
+
+import ppomux as package
+from ppomux.algos import ppo_continuous
+from ppomux.algos.support.curves import read_curves
+from ppomux.algos.support.episodes import Episodes
+from tests.helpers import SMALL, alive, free_port, running, wait_for
+from tests.unity.game import ECHO
+
+
+class Shouts(package.SideChannel):
+    channel_id = str(ECHO)
+
+    def __init__(self):
+        super().__init__()
+        self.send(b"hello")
+
+    def receive(self, payload):
+        self.record("heard", payload == b"HELLO")
+
+
+def make(game, count, args, **options):
+    return package.make("Unity-v0", count, env_kwargs={"path": game, "args": args}, **options)
+
+
+def games_of(envs):
+    return [child for pid in envs.server_pids for child in psutil.Process(pid).children()]
+
+
+def rollouts(envs, count, steps, lockstep=False):
+    """As the trainer collects them. Each valid row is checked against the game's own ledger."""
+    spaces = envs.single_observation_space, envs.single_action_space
+    agent = ppo_continuous.Agent(*spaces, envs.description, ppo_continuous.Args(hidden=(8,)))
+    rollout = ppo_continuous.Rollout(steps, agent, *envs.reset(seed=0))
+    for _ in range(count):
+        ppo_continuous.collect(envs, agent, rollout, Episodes(envs.num_envs), lockstep)
+        before, after = rollout.obs[:-1, :, -5:][rollout.valid], rollout.obs[1:, :, -5:][rollout.valid]
+        np.testing.assert_array_equal(after[:, :3] - before[:, :3], np.tile([0, 0, 1], (len(after), 1)))
+        np.testing.assert_allclose(after[:, 3], rollout.actions[rollout.valid].clip(-1, 1).sum(1), atol=1e-5)
+        np.testing.assert_allclose(after[:, 4], rollout.rewards[rollout.valid], atol=1e-6)
+        yield rollout
+
+
+@pytest.mark.parametrize(("count", "lockstep"), [(10, False), (5, True), (3, False)])
+def test_awkward_agents_give_only_true_transitions(game, count, lockstep):
+    with make(game, count, "--agents 5 --awkward --ledger --short 9 --actions continuous") as envs:
+        assert len(games := games_of(envs)) == -(-count // 5)
+        assert np.mean([rollout.valid.mean() for rollout in rollouts(envs, 8, 32, lockstep)]) > 0.45
+        assert not envs.faults
+    assert not any(map(alive, games))
+
+
+def test_regular_agents_lose_only_their_resets(game):
+    with make(game, 4, "--agents 4 --ledger --short 30 --actions continuous") as envs:
+        assert np.mean([rollout.valid.mean() for rollout in rollouts(envs, 4, 64)]) > 0.85
+
+
+@pytest.mark.parametrize("how", ["crash", "freeze"])
+def test_a_game_that_fails_is_restarted(game, how):
+    with make(game, 3, f"--agents 3 --ledger --actions continuous --fail {how}", step_timeout=3) as envs:
+        (first,), collected = games_of(envs), rollouts(envs, 3, 16)
+        next(collected)
+        Path("fail").touch()
+        assert [rollout.valid.sum() > 30 for rollout in collected] == [True, True]
+        assert envs.faults == 3 and len(games_of(envs)) == 1 and not alive(first)
+
+
+def test_the_editor_is_waited_for_on_loopback(game):
+    port = free_port()
+    flags = f"train-hybrid --env-id Unity-v0 --env-kwargs port={port} {SMALL} --total-timesteps 64"
+    with running([sys.executable, "-m", "ppomux", *flags.split()]) as trainer:
+
+        def listeners():
+            children = psutil.Process(trainer.pid).children()
+            return [c.laddr.ip for child in children for c in child.net_connections() if c.laddr.port == port]
+
+        assert {address.removeprefix("::ffff:") for address in wait_for(listeners)} == {"127.0.0.1"}
+        with running([game, "--mlagents-port", port, "--agents", 2]):
+            assert "press Play" in trainer.stdout.read() and trainer.wait() == 0
+
+
+def test_side_channels_objectives_and_a_late_behaviour(game):
+    arguments = {"path": game, "args": "--agents 2 --short 4 --bystanders 3", "behavior": "Bystander"}
+    arguments |= {"time_scale": 7, "parameters": {"gravity": 2.5}, "side_channels": f"{__name__}:Shouts"}
+    flags = {"num_envs": 2, "num_steps": 32, "total_timesteps": 64, "hidden": (8,), "spread_result": True}
+    result = package.train(algorithm="ppo_hybrid", env_id="Unity-v0", env_kwargs=arguments, **flags)
+    last = {tag: points[-1].value for tag, points in read_curves(result.folder).items()}
+    assert (last["stats/time_scale"], last["stats/gravity"], last["stats/heard"]) == (7, 2.5, 1)
+    assert 4 <= last["stats/Arena/Steps"] <= 7
+    assert {"objectives/reach/win_rate", "objectives/shoot/win_rate"} <= set(last)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("path=Gmae.x86_64", "there is no game at"),
+        ("path=notes.txt", "chmod +x"),
+        ("path=game pth=3", "unknown field pth"),
+        ("path=game args=--version=2.0.0", "version 2.0.0"),
+        ("path=game args=--agents=1 behavior=Arean", "Arean: it has Arena"),
+        ("path=game args=--bystanders=3", "Arena, Bystander: choose"),
+        ("path=game args=--nonsense", "ended with status 2"),
+        ("path=game side_channels=os:getcwd", "not a subclass"),
+    ],
+)
+def test_mistakes_get_one_line(game, refusal, arguments, cause):
+    game.rename("game")
+    Path("notes.txt").touch()
+    assert cause in refusal(f"train-hybrid --env-id Unity-v0 --env-kwargs {arguments}")
+
+
+def test_a_game_is_not_served(refusal):
+    assert "only a vector env" in refusal("serve --env-id Unity-v0 --port 0")
+
+
+@pytest.mark.parametrize(
+    ("command", "args"),
+    [("train-hybrid", "--camera=png"), ("train", "--actions=continuous"), ("train-recurrent", "--actions=discrete")],
+)
+def test_the_export_for_unity_acts_like_the_policy(game, ppomux, command, args):
+    game.rename("game")
+    arguments = f'{{"path":"game","args":["{args}","--agents=2","--short=5"]}}'
+    ppomux(f"{command} --env-id Unity-v0 --env-kwargs {arguments} {SMALL} --total-timesteps 64 --run-dir run")
+    assert "3 episodes" in ppomux("eval run --episodes 3")
+    ppomux("export run --unity --out model.onnx")
+    model, policy = onnxruntime.InferenceSession("model.onnx"), package.load("run")
+    names, inputs = [output.name for output in model.get_outputs()], [given.name for given in model.get_inputs()]
+    memory = None
+    with make("game", 2, f"{args} --agents 2") as envs:
+        obs, info = envs.reset()
+        for _ in range(4):
+            sensors = [part / 255 if part.dtype == np.uint8 else part for part in obs]
+            sensors += [np.eye(2)[info["objective"]], np.zeros((2, 3))]
+            feed = {f"obs_{number}": sensor for number, sensor in enumerate(sensors)}
+            feed |= {"action_masks": info["action_mask"]} if "action_mask" in info else {}
+            if "recurrent_in" in inputs:
+                feed["recurrent_in"] = np.zeros((2, 1, model.get_inputs()[-1].shape[2])) if memory is None else memory
+            assert list(feed) == inputs
+            got = dict(zip(names, model.run(None, {k: v.astype(np.float32) for k, v in feed.items()}), strict=True))
+            memory, actions = got.get("recurrent_out"), policy(obs, info)
+            assert got["version_number"] == 3 and got["memory_size"] == (0 if memory is None else memory.shape[2])
+            for kind, values in actions.items() if isinstance(actions, dict) else [(args.partition("=")[2], actions)]:
+                np.testing.assert_allclose(got[f"{kind}_actions"], values, atol=1e-5)
+                np.testing.assert_array_equal(got[f"deterministic_{kind}_actions"], got[f"{kind}_actions"])
+                assert got[f"{kind}_action_output_shape"].tolist() in ([values.shape[1]], [[2, 3, 3]])
+            obs, _, _, _, info = envs.step(actions)
