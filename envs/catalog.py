@@ -4,16 +4,22 @@ import gymnasium as gym
 
 from ppomux.envs.registry import register_task, set_defaults
 from ppomux.envs.robocup.tasks.base_walk import BaseWalk
+from ppomux.envs.robocup.tasks.get_up import GetUp
+from ppomux.envs.robocup.tasks.kick import Kick
+from ppomux.envs.robocup.tasks.match_walk import MatchWalk
 from ppomux.envs.robocup.tasks.route import Route
 from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.envs.robocup.tasks.walk import Walk
 
 register_task("T1Stand-v0", Stand)
 register_task("T1Walk-v0", Walk)
-set_defaults("T1Walk-v0", physics="draft")  # here and not in the class: a subclass may need its arms
+register_task("T1Walk-v1", MatchWalk)
+register_task("T1GetUp-v0", GetUp)
+register_task("T1Kick-v0", Kick)
 register_task("T1Route-v0", Route)
 register_task("T1BaseWalk-v0", BaseWalk)
-set_defaults("T1BaseWalk-v0", physics="draft")
+for name in ("T1Walk-v0", "T1Walk-v1", "T1GetUp-v0", "T1Kick-v0", "T1BaseWalk-v0"):
+    set_defaults(name, physics="draft")  # here and not in the class: a subclass may need what the draft leaves out
 
 gym.register("Arena-v0", "ppomux.envs.arena:Arena")
 set_defaults(
@@ -49,4 +55,21 @@ set_defaults(
     total_timesteps=200_000,
     eval_interval=10_000,
     eval_episodes=4,
+)
+
+gym.register("OpenSimRun-v1", "ppomux.envs.opensim_course:OpenSimCourse", max_episode_steps=1000)
+set_defaults(
+    "OpenSimRun-v1",
+    wrappers=("ppomux.envs.opensim_stride:Stride",),
+    num_envs=8,
+    num_steps=64,
+    num_minibatches=4,
+    learning_rate=1e-3,
+    gamma=0.98,
+    gae_lambda=0.9,
+    init_log_std=-1.0,
+    hidden=(64, 64),
+    total_timesteps=150_000,
+    eval_interval=30_000,
+    eval_episodes=2,
 )

@@ -31,6 +31,7 @@ class OpenSimRun(gym.Env):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 1 / STEP}  # noqa: RUF012
+    _integrator = "RungeKuttaMerson"
 
     def __init__(self, min_pelvis_height: float = 0.65, accuracy: float = 1e-3, render_mode: str | None = None) -> None:
         model_file = _model_file()
@@ -43,33 +44,41 @@ class OpenSimRun(gym.Env):
         self._opensim, self._accuracy = opensim, accuracy
         self.min_pelvis_height, self.render_mode = min_pelvis_height, render_mode
 
-        self._model = opensim.Model(str(model_file))
-        self._muscles = list(self._model.getMuscles())
+        self._manager: Any = None
+        self._build(opensim.Model(str(model_file)))
+        self.action_space = gym.spaces.Box(0, 1, (len(self._muscles),), np.float32)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.reset()[0].shape, np.float32)
+
+    def _build(self, model: Any) -> None:
+        opensim, self._manager = self._opensim, None  # a manager must not outlive its model
+        self._model, self._muscles = model, list(model.getMuscles())
         self._controller = opensim.PrescribedController()
         for muscle in self._muscles:
             self._controller.addActuator(muscle)
             self._controller.prescribeControlForActuator(muscle.getName(), opensim.Constant(0))
-        self._model.addController(self._controller)
-        self._model.initSystem()
+        model.addController(self._controller)
+        model.initSystem()
         functions = self._controller.get_ControlFunctions()
         self._excitations = [opensim.Constant.safeDownCast(functions.get(n)) for n in range(len(self._muscles))]
-        coordinates = self._model.getCoordinateSet()
+        coordinates = model.getCoordinateSet()
         self._coordinates = [coordinate for coordinate in coordinates if not coordinate.get_locked()]
         self._forward, self._height = coordinates.get("pelvis_tx"), coordinates.get("pelvis_ty")
 
-        self.action_space = gym.spaces.Box(0, 1, (len(self._muscles),), np.float32)
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.reset()[0].shape, np.float32)
-
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
+        self._prepare(options or {})
         self._state = self._model.initializeState()
         self._model.equilibrateMuscles(self._state)
         self._manager = self._opensim.Manager(self._model)
+        self._manager.setIntegratorMethod(getattr(self._opensim.Manager, f"IntegratorMethod_{self._integrator}"))
         self._manager.setIntegratorAccuracy(self._accuracy)
         self._manager.setWriteToStorage(False)
         self._manager.initialize(self._state)
         self._steps = 0
         return self._observe(), {}
+
+    def _prepare(self, options: dict[str, Any]) -> None:
+        """Change the model for a new episode."""
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         for excitation, value in zip(self._excitations, np.clip(action, 0, 1).tolist(), strict=True):

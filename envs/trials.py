@@ -1,5 +1,6 @@
 """The standard that a task holds its policies to. `ppomux eval` plays the trials, and prints a row for each."""
 
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,3 +27,19 @@ class Trials:
     rows: Sequence[Trial]
     episodes: int = 100  # ordinary ones, unless --episodes says otherwise
     options: Mapping[str, Any] = field(default_factory=dict)  # to reset those with
+
+
+def median(name: str, metric: str, goal: str, unit: str, passes: Callable[[float], bool]) -> Trial:
+    def judge(episodes: Sequence[Episode]) -> tuple[str, bool]:
+        value = statistics.median([episode.metrics[metric] for episode in episodes])
+        return f"{value:.2f}{unit}", passes(value)
+
+    return Trial(name, goal, judge)
+
+
+def share(name: str, percent: int, counts: Callable[[dict[str, float]], bool]) -> Trial:
+    def judge(episodes: Sequence[Episode]) -> tuple[str, bool]:
+        count = sum(bool(counts(episode.metrics)) for episode in episodes)
+        return f"{count} of {len(episodes)}", 100 * count >= percent * len(episodes)
+
+    return Trial(name, f"at least {percent}%", judge)

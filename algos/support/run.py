@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ppomux.algos.support import checkpoint, evaluation, flags, hardware, origin, ranks
+from ppomux.algos.support import checkpoint, evaluation, flags, hardware, origin, ranks, search
 from ppomux.algos.support.console import warn
 from ppomux.algos.support.episodes import Episodes
 from ppomux.algos.support.failure import optional
@@ -80,6 +80,7 @@ class Run:
         self.step = self._start.step  # env steps so far, over all ranks
         if ranks.rank() == 0:
             self._folder = self._exits.enter_context(contextlib.closing(RunFolder(args)))
+        search.complete(args, self._folder.path if self._folder else None, self._watch)
         self.envs = self._make_envs(args.num_envs, args.num_envs * ranks.rank(), "servers", args.env_options())
         if self._folder and args.eval_interval:
             self._open_eval_envs()

@@ -1,6 +1,7 @@
 """The base class of robot tasks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ import numpy as np
 from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
-from ppomux.envs.trials import Trials
+from ppomux.envs.trials import Episode, Trials
 from ppomux.net.errors import PpomuxError
 
 _SCENE_HOOKS = ("start_scene", "change_scene")
@@ -38,6 +39,7 @@ class Task(ABC):
     draft_physics: ClassVar[Draft | None] = None  # what it can do without under `--physics draft`
     eval_trials: ClassVar[Trials | None] = None  # the table that `ppomux eval` prints
     takes_command: ClassVar[bool] = False  # whether a reset's `options["command"]` steers the episode
+    searched: ClassVar[str | None] = None  # the constructor's argument that `search` finds, unless it is given
     training_progress = 1.0  # the share of training that is done, for a curriculum; 1 in evaluations
 
     def __init__(self, num_envs: int) -> None:
@@ -96,6 +98,11 @@ class Task(ABC):
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
         """Figures about an episode that has just ended, for TensorBoard and `ppomux eval`."""
         return {"fell": terminated}
+
+    @classmethod
+    def search(cls, play: Callable[[Sequence[Mapping[str, Any]]], Sequence[Episode]], rng: np.random.Generator) -> Any:
+        """Find a value for `searched`, before training. `play` runs an episode of zero actions per set of options."""
+        raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """What an agent needs to run a policy for this task. It goes into exports as JSON."""

@@ -30,7 +30,7 @@ class Options(SubjectOptions):
     server: Literal["fast", "official"] = "fast"
     """which server to start for a robot task"""
     episodes: Count | None = None
-    """if None: what the task's trials ask for, which is 100 for a walk, or else 20"""
+    """if None: what the task's trials ask for, which is 100 for a skill, or else 20"""
     eval_max_steps: Count | None = None
     """cut episodes at this length (if None: as in training, or the env's time limit, or else 10,000)"""
     num_envs: Count | None = None
@@ -58,7 +58,7 @@ def main(options: Options) -> None:
     with subject.make_envs(min(num_envs, max(count, len(trials.rows) if trials else 0)), options.server) as envs:
         policy = subject.policy(envs)
         episodes = evaluate(envs, policy, ordinary, options.seed, max_steps)
-        rows = table.measure(trials, envs, policy, episodes, options.seed) if trials else []
+        rows = table.measure(trials, envs, policy, episodes, options.seed, options.episodes) if trials else []
     result = {"env_id": subject.env_id, "policy": options.policy, **summarize(episodes)}
     if subject.path and options.policy == "trained":
         result |= {"checkpoint": str(subject.path), "step": subject.saved["step"]}

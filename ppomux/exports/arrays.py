@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -12,14 +11,9 @@ from torch import nn
 
 from ppomux.algos.support.agent import Agent, Remembers, Stacked
 from ppomux.algos.support.origin import probes
+from ppomux.envs.layers import ACTIVATIONS, act
 from ppomux.net.errors import PpomuxError
 
-ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "identity": lambda x: x,
-    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
-    "relu": lambda x: np.maximum(x, 0),
-    "tanh": np.tanh,
-}
 _ADVICE = "this policy is more than a stack of layers: export it as .onnx"
 
 
@@ -34,7 +28,7 @@ def to_npz(agent: Agent, observation_space: gym.Space, metadata: dict[str, Any])
     obs = np.vstack([obs, arrays["obs_mean"] + arrays["obs_std"] * np.cos(obs + np.arange(obs.shape[1]))], dtype="f4")
     with torch.no_grad():
         expected = agent(obs=torch.from_numpy(obs)).numpy()
-    if not np.allclose(_act(arrays, obs), expected, rtol=1e-3, atol=1e-3 * (1e-3 + np.abs(expected).max())):
+    if not np.allclose(act(arrays, obs), expected, rtol=1e-3, atol=1e-3 * (1e-3 + np.abs(expected).max())):
         raise PpomuxError(_ADVICE)
     file = io.BytesIO()
     np.savez(file, metadata=json.dumps(metadata), **arrays)
@@ -60,10 +54,3 @@ def _arrays(agent: Stacked) -> dict[str, Any]:
         tensors |= {f"weight_{number}": weight, f"bias_{number}": bias}
     arrays = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
     return arrays | {"obs_clip": np.float32(scaler.limit), "activations": activations}
-
-
-def _act(arrays: dict[str, Any], obs: np.ndarray) -> np.ndarray:
-    x = np.clip((obs - arrays["obs_mean"]) / arrays["obs_std"], -arrays["obs_clip"], arrays["obs_clip"])
-    for number, activation in enumerate(arrays["activations"]):
-        x = ACTIVATIONS[activation](x @ arrays[f"weight_{number}"].T + arrays[f"bias_{number}"])
-    return np.clip(x, arrays["action_low"], arrays["action_high"])

@@ -12,7 +12,7 @@ from ppomux.envs.robocup.servers.model import robot_on_plane
 from ppomux.envs.robocup.t1 import Percept
 from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.envs.robocup.tasks.walk import Walk
-from ppomux.envs.robocup.tasks.walk_controller import STEP_CYCLES, WalkController
+from ppomux.envs.robocup.tasks.walk_controller import WalkController
 
 ONE = np.array([0])
 
@@ -70,7 +70,10 @@ def test_a_mirrored_robot_half_a_gait_later_looks_and_earns_the_same():
     plain = percept(rotation, 0.6, gyro, angles, speeds)
     mirrored = percept(rotation * (1, -1, 1, -1), 0.6, gyro * (-1, 1, -1), angles[order] * signs, speeds[order] * signs)
     action, results = rng.normal(size=(1, 12)), []
-    for sensed, clock, command in ((plain, 3, (0.5, 0.2, 0.4)), (mirrored, 3 + STEP_CYCLES, (0.5, -0.2, -0.4))):
+    for sensed, clock, command in (
+        (plain, 3, (0.5, 0.2, 0.4)),
+        (mirrored, 3 + WalkController.step_cycles, (0.5, -0.2, -0.4)),
+    ):
         task = Walk(1)
         task.begin(0, percept(), {"command": command})
         task.controller_state.clock[0], task.command[0] = clock, command

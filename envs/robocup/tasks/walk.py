@@ -11,7 +11,7 @@ import numpy as np
 from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.skill import Skill
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept
-from ppomux.envs.robocup.tasks.walk_controller import COMMAND_HIGH, COMMAND_LOW, STEP_CYCLES, Gait, WalkController
+from ppomux.envs.robocup.tasks.walk_controller import COMMAND_HIGH, COMMAND_LOW, Gait, WalkController
 from ppomux.envs.robocup.tasks.walk_trials import WALK_TRIALS, Odometer
 from ppomux.envs.trials import Trials
 
@@ -30,7 +30,7 @@ FOOT_GAP = 0.14  # metres between the ankles, below which the feet may trip each
 class Walk(Skill[Gait]):
     """`reset(options={"command": (forward, sideways, turn)})` fixes an episode's command; otherwise it is random."""
 
-    controller_class = WalkController
+    controller_class: ClassVar[type[WalkController]] = WalkController
     # The walk holds its upper body still, and an episode is over before anything but a foot can touch the ground.
     draft_physics = Draft(rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot"))
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
@@ -78,7 +78,7 @@ class Walk(Skill[Gait]):
 
     def begin(self, env: int, percept: Percept, options: dict[str, Any]) -> None:
         super().begin(env, percept, options)
-        self.controller_state.clock[env] = STEP_CYCLES * self.rngs[env].integers(2)  # either leg goes first
+        self.controller_state.clock[env] += self._first_leg(env) * self.controller_class.step_cycles
         self.fixed[env], self._in_trials[env] = "command" in options, options.get("moderate", False)
         self.wanted[env] = options["command"] if self.fixed[env] else self._random_command(env)
 
@@ -102,7 +102,8 @@ class Walk(Skill[Gait]):
             self._odometer.record(ids, self.steps[ids], gait)
         forward, sideways, turn = np.exp(-np.abs(gait.mean_velocity - asked.command) / TOLERANCE).T
         terms = {"alive": np.ones(len(ids)), "forward": forward, "sideways": sideways, "turn": turn}
-        terms |= footwork(percept, asked.clock[:, 0]) | posture(percept) | {"action_change": self.action_change[ids]}
+        terms |= footwork(percept, asked.clock[:, 0], self.controller_class.step_cycles) | posture(percept)
+        terms["action_change"] = self.action_change[ids]
         return terms, fallen(percept)
 
     def reward(self, total: np.ndarray, terminated: np.ndarray) -> np.ndarray:
@@ -111,6 +112,9 @@ class Walk(Skill[Gait]):
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
         speeds = self._odometer.read(env, self.steps[env], self.controller_state.position[env])
         return super().metrics(env, terminated) | (speeds if self.fixed[env] else {})
+
+    def _first_leg(self, env: int) -> int:
+        return int(self.rngs[env].integers(2))
 
     def _random_command(self, env: int) -> np.ndarray:
         rng = self.rngs[env]
@@ -121,12 +125,12 @@ class Walk(Skill[Gait]):
         return command
 
 
-def footwork(percept: Percept, clock: np.ndarray) -> dict[str, np.ndarray]:
+def footwork(percept: Percept, clock: np.ndarray, step_cycles: int) -> dict[str, np.ndarray]:
     """Lift each foot in time with the clock, and keep the two apart."""
     ankles = percept.ankles()
     right_to_left = ankles[:, 0] - ankles[:, 1]
     left_above_right = -np.vecdot(right_to_left, percept.gravity)
-    wanted = FOOT_LIFT * np.sin((clock + (0.5 - FOOT_DELAY)) * (np.pi / STEP_CYCLES))
+    wanted = FOOT_LIFT * np.sin((clock + (0.5 - FOOT_DELAY)) * (np.pi / step_cycles))
     return {
         "stepping": np.exp(-((left_above_right - wanted) ** 2) / FOOT_TOLERANCE),
         "feet_close": np.maximum(FOOT_GAP - right_to_left[:, 1], 0),

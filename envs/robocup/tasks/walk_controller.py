@@ -12,7 +12,6 @@ import numpy as np
 from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Controller, unchanged
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, wrap
 
-STEP_CYCLES = 12  # from one foot's lift-off to the other's
 SMOOTHING = 0.12  # per cycle, for the mean velocity: enough to hide most of the sway within a step
 
 # A command is a forward and a sideways speed in m/s, and a turning rate in rad/s.
@@ -25,10 +24,10 @@ def leg(pitch: float = 0, roll: float = 0, yaw: float = 0, knee: float = 0, toe:
     return [pitch, roll, yaw, knee, toe, edge]
 
 
-# The scripted stride, for the swinging leg and then the standing one, is sin φ · LIFT + cos φ · (command @ STRIDE),
-# as the phase φ runs from 0 to π in a step. The ankle always undoes the hip, so that the sole stays level.
+# The scripted stride, for the swinging leg and then the standing one, is sin φ · LIFT + cos φ · (travel @ STRIDE), as
+# the phase φ runs from 0 to π in a step. The ankle always undoes the hip, so that the sole stays level.
 LIFT = np.array(leg(pitch=-0.25, knee=0.5, toe=-0.25) + leg())
-_SWING = STEP_CYCLES * CYCLE * np.array([leg(pitch=1, toe=-1), leg(roll=-1, edge=1), leg(yaw=-0.5)])
+_SWING = np.array([leg(pitch=1, toe=-1), leg(roll=-1, edge=1), leg(yaw=-0.5)])
 STRIDE = np.hstack([_SWING, -_SWING])
 
 
@@ -45,6 +44,7 @@ class Gait(NamedTuple):
 
 
 class WalkController(Controller[Gait]):
+    step_cycles = 12  # from one foot's lift-off to the other's
     state_widths = Gait(
         started=1, clock=1, command=3, position=3, heading=1, velocity=3, motion=3, mean_velocity=3, action=12
     )
@@ -75,20 +75,19 @@ class WalkController(Controller[Gait]):
         forward, sideways = cos * x + sin * y, cos * y - sin * x
         motion = np.concatenate([forward, sideways, wrap(heading - state.heading) * per_second], axis=1)
         ramp = np.minimum(np.maximum(command - state.command, -COMMAND_RAMP), COMMAND_RAMP)
-        return Gait(
+        return state._replace(
             started=np.ones_like(heading),
-            clock=(state.clock + state.started) % (2 * STEP_CYCLES),
+            clock=(state.clock + state.started) % (2 * self.step_cycles),
             command=state.command + state.started * ramp,
             position=percept.position,
             heading=heading,
             velocity=np.concatenate([forward, sideways, up], axis=1),
             motion=motion,
             mean_velocity=state.mean_velocity + SMOOTHING * (motion - state.mean_velocity),
-            action=state.action,
         )
 
     def observe(self, state: Gait, percept: Percept) -> np.ndarray:
-        phase, right_swings = _phase(state.clock)
+        phase, right_swings = self.phase(state.clock)
         observation = self.join(
             gravity=percept.gravity,
             gyro=percept.gyro,
@@ -104,30 +103,30 @@ class WalkController(Controller[Gait]):
         return self.mirror(observation, right_swings)
 
     def act(self, state: Gait, action: np.ndarray) -> tuple[Gait, np.ndarray]:
-        phase, right_swings = _phase(state.clock)
-        stride = np.sin(phase) * LIFT + np.cos(phase) * (PLANAR(state.command, right_swings) @ STRIDE)
+        phase, right_swings = self.phase(state.clock)
+        travel = PLANAR(state.command, right_swings) * (self.step_cycles * CYCLE)  # in one step
+        stride = np.sin(phase) * LIFT + np.cos(phase) * (travel @ STRIDE)
         legs = LEG_JOINTS(stride + self.action_scale * action, right_swings)
         upper_body = np.zeros((len(action), LEGS.start))
         targets = self.nominal_pose + np.concatenate([upper_body, legs], axis=1)
         return state._replace(action=LEG_JOINTS(action, right_swings)), targets
 
+    def phase(self, clock: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """φ in the middle of this cycle, and whether the step is the right leg's."""
+        return (clock % self.step_cycles + 0.5) * (np.pi / self.step_cycles), clock >= self.step_cycles
+
     def describe(self) -> dict[str, Any]:
         gait = {
-            "step_cycles": STEP_CYCLES,
+            "step_cycles": self.step_cycles,
             "smoothing": SMOOTHING,
             "command_ramp": COMMAND_RAMP,
             "command_low": COMMAND_LOW,
             "command_high": COMMAND_HIGH,
             "lift": LIFT,
-            "stride": STRIDE,
+            "stride": self.step_cycles * CYCLE * STRIDE,
             "observation_mirror_order": self.mirror.order,
             "observation_mirror_signs": self.mirror.signs,
             "action_mirror_order": LEG_JOINTS.order,
             "action_mirror_signs": LEG_JOINTS.signs,
         }
         return {"gait": gait}
-
-
-def _phase(clock: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """φ in the middle of this cycle, and whether the step is the right leg's."""
-    return (clock % STEP_CYCLES + 0.5) * (np.pi / STEP_CYCLES), clock >= STEP_CYCLES

@@ -1,0 +1,281 @@
+"""T1Kick-v0: out of the walk, step up to the ball, kick it hard along an aim, and walk on.
+
+The kick is a row of steps. It finishes the walk's step, plants one foot beside the ball, swings the other through it,
+and takes two more to recover. As in the walk, the policy corrects a script, and always swings its left leg in a mirror.
+"""
+
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Controller, unchanged
+from ppomux.envs.robocup.draft import Draft
+from ppomux.envs.robocup.scene import BALL_RADIUS, Change
+from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
+from ppomux.envs.robocup.tasks.interlude import AFTER, BEFORE, DURING, Interlude
+from ppomux.envs.robocup.tasks.match_walk import MatchWalk, MatchWalkController, clock_of_the_legs
+from ppomux.envs.robocup.tasks.walk import fallen, footwork, posture, squares
+from ppomux.envs.robocup.tasks.walk_controller import LIFT, STRIDE, leg
+from ppomux.envs.trials import Trials, median, share
+
+# Where the ball may lie, from the torso, and the aim: 20 × 20 cm before either foot, and ±20°.
+NEAREST, FARTHEST = np.array([0.45, -0.2, -np.radians(20)]), np.array([0.65, 0.2, np.radians(20)])
+STEPS = np.arange(-3, 3)  # by their numbers; the kick itself is step 0
+STEP_CYCLES, KICK_CYCLES = MatchWalkController.step_cycles, 18
+SWEET_SPOT = 0.32, 0.1  # of the ball when the left leg's swing begins, along the aim and to its left
+LONGEST_STEP = np.array([0.2, 0.08, 0.2])
+
+# The swing: draw the leg back, bring the knee forward, snap it straight, and put the foot down again.
+_TICKS, _HIP, _KNEE = (
+    [0, 4, 6, 9, 11, 13, 17],
+    [0, 0.2, -0.3, -1.0, -1.0, -0.6, -0.1],
+    [0.3, 1.2, 1.3, 0.6, -0.3, 0.3, 0.1],
+)
+SWING = np.array(
+    [leg(pitch=np.interp(t, _TICKS, _HIP), knee=np.interp(t, _TICKS, _KNEE)) + leg() for t in range(KICK_CYCLES)]
+)
+
+
+class Kicking(NamedTuple):
+    started: Any
+    step: Any
+    tick: Any  # cycles into the step
+    right: Any  # 1 while the right leg swings
+    shot: Any  # the ball's x and y and the aim on the field, from the first command
+    ahead: Any  # those three from the robot now, until the ball is kicked
+    position: Any
+    velocity: Any  # forward, sideways, up
+    action: Any
+
+
+class KickController(Controller[Kicking]):
+    """Its command is the ball's x and y and the aim, in the robot's heading frame. Only the first one counts."""
+
+    state_widths = Kicking(started=1, step=1, tick=1, right=1, shot=3, ahead=3, position=3, velocity=3, action=12)
+    observation: ClassVar = {
+        "gravity": VECTOR,
+        "gyro": SPIN,
+        "velocity": VECTOR,
+        "ball_and_aim": PLANAR,
+        "step": unchanged(len(STEPS)),
+        "clock": unchanged(4),
+        "height": unchanged(1),
+        "leg_angles": LEG_JOINTS,
+        "leg_speeds": LEG_JOINTS,
+        "last_action": LEG_JOINTS,
+    }
+    action_size, action_limit, action_scale = 12, 4.0, 0.3
+    nominal_pose = MatchWalkController.nominal_pose
+    # The legs have the walk's gains. The upper body is stiffer, so that the swing does not shake it.
+    kp = np.array([*[20.0] * 2, *[60] * 8, 250, *MatchWalkController.kp[LEGS]])
+    kd = np.array([*[1.0] * 2, *[1.5] * 8, 5, *MatchWalkController.kd[LEGS]])
+
+    def sense(self, state: Kicking, percept: Percept, command: np.ndarray) -> Kicking:
+        heading, place = percept.heading[:, None], percept.position[:, :2]
+        clock = clock_of_the_legs(percept, STEP_CYCLES)
+        right = clock >= STEP_CYCLES
+        first = state._replace(
+            step=np.where(right == (command[:, 1:2] < 0), -2.0, -3.0),  # the leg on the ball's side gets step 0
+            tick=clock % STEP_CYCLES,
+            right=1.0 * right,
+            shot=np.concatenate([place + _turn(command, heading), heading + command[:, 2:]], axis=1),
+            position=percept.position,
+        )
+        state = self.unpack(np.where(state.started > 0, self.pack(state), self.pack(first)))
+        ahead = np.concatenate([_turn(state.shot[:, :2] - place, -heading), wrap(state.shot[:, 2:] - heading)], axis=1)
+        moved = (percept.position - state.position) / CYCLE
+        return state._replace(
+            started=np.ones_like(heading),
+            ahead=ahead * (state.step <= 0),
+            position=percept.position,
+            velocity=np.concatenate([_turn(moved, -heading), moved[:, 2:]], axis=1),
+        )
+
+    def observe(self, state: Kicking, percept: Percept) -> np.ndarray:
+        phase = _phase(state)
+        observation = self.join(
+            gravity=percept.gravity,
+            gyro=percept.gyro,
+            velocity=state.velocity,
+            ball_and_aim=state.ahead,
+            step=1.0 * (np.minimum(state.step, STEPS[-1]) == STEPS),
+            clock=np.concatenate([np.sin(phase), np.cos(phase), np.sin(3 * phase), np.cos(3 * phase)], axis=1),
+            height=percept.height[:, None],
+            leg_angles=percept.angles[:, LEGS],
+            leg_speeds=percept.speeds[:, LEGS],
+            last_action=state.action,
+        )
+        return self.mirror(observation, state.right > 0)
+
+    def act(self, state: Kicking, action: np.ndarray) -> tuple[Kicking, np.ndarray]:
+        phase, right = _phase(state), state.right > 0
+        travel = np.clip(0.6 * PLANAR(way_to_go(state), right), -LONGEST_STEP, LONGEST_STEP) * (state.step < 0)
+        stride = np.sin(phase) * LIFT + np.cos(phase) * (travel @ STRIDE)
+        script = np.where(state.step == 0, (1.0 * (state.tick == np.arange(KICK_CYCLES))) @ SWING, stride)
+        legs = LEG_JOINTS(script + self.action_scale * action, right)
+        over = state.tick + 1 >= _length(state)
+        state = state._replace(
+            step=state.step + over,
+            tick=np.where(over, 0.0, state.tick + 1),
+            right=(state.right + over) % 2,
+            action=LEG_JOINTS(action, right),
+        )
+        return state, self.nominal_pose + np.concatenate([np.zeros((len(action), LEGS.start)), legs], axis=1)
+
+    def done(self, state: Kicking) -> np.ndarray:
+        return state.step > STEPS[-1]
+
+
+def way_to_go(state: Kicking) -> np.ndarray:
+    """Forward, sideways and turn, to where the ball is in the sweet spot of the kicking leg."""
+    aim, side = state.ahead[:, 2:], 1 - 2 * ((state.right - state.step + 100) % 2)
+    spot = np.concatenate(turned(SWEET_SPOT[0] + 0 * aim, SWEET_SPOT[1] * side, aim), axis=1)
+    return np.concatenate([state.ahead[:, :2] - spot, aim], axis=1)
+
+
+def _length(state: Kicking) -> np.ndarray:
+    return np.where(state.step == 0, float(KICK_CYCLES), float(STEP_CYCLES))
+
+
+def _phase(state: Kicking) -> np.ndarray:
+    return (state.tick + 0.5) * np.pi / _length(state)
+
+
+def _turn(vectors: np.ndarray, angle: np.ndarray) -> np.ndarray:
+    return np.concatenate(turned(vectors[:, 0:1], vectors[:, 1:2], angle), axis=1)
+
+
+TRIALS = [
+    median("median distance", "distance", "at least 15 m", " m", lambda metres: metres >= 15),
+    median("median error of the aim", "off_aim", "at most 5°", "°", lambda degrees: degrees <= 5),
+    share("rolls 10 m", 90, lambda m: m["distance"] >= 10),
+    share("walks on without a fall", 95, lambda m: not m["fell"]),
+]
+APPROACH_LOW, APPROACH_HIGH = (-0.1, -0.25, -0.6), (0.6, 0.25, 0.6)  # the walk's commands before a kick
+MARGIN = np.array([0.02, 0.02, 0])  # the ball is placed a few cycles ahead of time, and so a little more widely
+WALK_ON_STEPS = 150  # at least; a whole episode also waits for the ball to stop
+ENOUGH_SPEED = 9.0  # m/s
+
+
+class Kick(Interlude[Kicking]):
+    controller_class = KickController
+    has_ball = True
+    enough_starts = 2000
+    draft_physics = Draft(
+        rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot", "left_calf", "right_calf"), substeps=4
+    )
+    eval_trials = Trials("kick", TRIALS)
+    defaults: ClassVar = MatchWalk.defaults | {
+        "total_timesteps": 4_000_000,
+        "gamma": 0.99,
+        "eval_interval": 2_000_000,
+        "eval_episodes": 20,
+    }
+    weights = {  # noqa: RUF012
+        "shot": 1.0,
+        "placement": 1.0,
+        "recovery": 3.0,
+        "fall": -3.0,
+        "alive": 0.03,
+        "stepping": 0.03,
+        "tilt": -0.2,
+        "height": -0.5,
+        "sole_tilt": -0.01,
+        "action_change": -0.01,
+    }
+
+    def __init__(self, num_envs: int, walk: str | None = None) -> None:
+        super().__init__(num_envs, walk)
+        self._due = np.zeros(num_envs, int)  # the step at which the kick begins
+        self._setups = np.zeros((num_envs, 3))  # the ball and the aim that it is to have then
+        self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # by vision; truly, at the start and now
+        self._aims, self._best, self._speeds, self._action_change = np.zeros((4, num_envs))
+        self._fell = np.zeros(num_envs, bool)
+
+    def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
+        start, rng = super().start_scene(env, beam, options), self.rngs[env]
+        self._setups[env], self._seen[env] = rng.uniform(NEAREST - MARGIN, FARTHEST + MARGIN), np.nan
+        self._best[env] = self._speeds[env] = 0
+        self._due[env] = 0 if self.from_memory[env] else rng.integers(60, 140)
+        if self.from_memory[env]:
+            w, _, _, z = start.quaternion
+            return start | self._place_ball(env, np.zeros(2), 2 * np.arctan2(z, w))
+        return start | Change(ball_position=(0, 10, BALL_RADIUS))
+
+    def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:
+        if len(self.starts) < self.enough_starts:
+            picked = (self.stage[ids] == BEFORE) & (self.steps[ids] > 30) & (self.steps[ids] % 3 == 0)
+            self.remember(ids[picked], percept[picked])
+        changes = {}
+        for row in np.flatnonzero(self.steps[ids] == self._due[ids] - 3).tolist():
+            env = int(ids[row])
+            soon = percept.position[row, :2] + 3 * CYCLE * self.velocity[env, :2]
+            changes[env] = self._place_ball(env, soon, percept.heading[row])
+        return changes
+
+    def lead_in(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        for env in ids[self.steps[ids] % 40 == 0]:
+            self.walker.commands[env] = self.rngs[env].uniform(APPROACH_LOW, APPROACH_HIGH)
+        sees = percept.sees_ball & (self.steps[ids] >= self._due[ids] - 1)
+        self._seen[ids[sees]] = percept.seen_ball()[sees, :2]
+        ready = (self.steps[ids] >= self._due[ids]) & ~np.isnan(self._seen[ids, 0])
+        ball = _turn(self._seen[ids] - percept.position[:, :2], -percept.heading[:, None])
+        self.wanted[ids[ready]] = np.hstack([ball, self._setups[ids, 2:]])[ready]
+        self._aims[ids], self._lay_at[ids] = percept.heading + self._setups[ids, 2], percept.true_ball[:, :2]
+        return ready
+
+    def targets(self, ids: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        before = self.controller_state.action[ids]
+        targets = super().targets(ids, actions)
+        self._action_change[ids] = squares(self.controller_state.action[ids] - before) / self.action_size
+        return targets
+
+    def judge(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        state, ball = self.state_of(ids), percept.true_ball
+        step, tick, fell = state.step[:, 0], state.tick[:, 0], fallen(percept)
+        along, across = turned(ball[:, 3], ball[:, 4], -self._aims[ids])
+        useful = (np.minimum(along, ENOUGH_SPEED) - 3 * np.abs(across)) * (self.stage[ids] == DURING) * (step >= 0)
+        gain, done = np.maximum(useful - self._best[ids], 0), step > STEPS[-1]
+        self._best[ids] += gain
+        self._fell[ids], self._ball[ids] = fell, ball[:, :2]
+        self._speeds[ids] = np.maximum(self._speeds[ids], np.hypot(along, across))
+
+        clock = (tick - 1 + STEP_CYCLES * state.right[:, 0]) % (2 * STEP_CYCLES)
+        terms = footwork(percept, clock, STEP_CYCLES) | posture(percept)
+        unsteady = (
+            squares(self.velocity[ids, :2]) + 20 * terms["tilt"] + 0.1 * squares(percept.gyro) + 100 * terms["height"]
+        )
+        terms |= {
+            "shot": gain,
+            "placement": ((step == 0) & (tick == 0)) * np.exp(-squares(way_to_go(state)) / 0.03),
+            "recovery": done * ~fell / (1 + unsteady),
+            "fall": 1.0 * fell,
+            "alive": np.ones(len(ids)),
+            "stepping": terms["stepping"] * (step != 0),
+            "sole_tilt": terms["sole_tilt"] * (step != 0),
+            "action_change": self._action_change[ids],
+        }
+        return terms, fell | (done & (self.stage[ids] == DURING) & self.in_training)
+
+    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        walked_on = (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
+        return walked_on & (squares(percept.true_ball[:, 3:]) < 0.05**2)
+
+    def critic_inputs(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        """Whether the ball has been hit, and how well."""
+        ball = percept.true_ball
+        speeds = turned(ball[:, 3], ball[:, 4], -self._aims[ids])
+        return np.stack([*speeds, self._best[ids], self.stage[ids]], axis=1)
+
+    def metrics(self, env: int, terminated: bool) -> dict[str, float]:
+        along, across = turned(*(self._ball[env] - self._lay_at[env]), -self._aims[env])
+        figures = {
+            "fell": self._fell[env],
+            "speed": self._speeds[env],
+            "off_aim": abs(np.degrees(np.arctan2(across, along))),
+        }
+        return figures | ({} if self.in_training else {"distance": np.hypot(along, across)})
+
+    def _place_ball(self, env: int, place: np.ndarray, heading: Any) -> Change:
+        x, y, _ = self._setups[env]
+        return Change(ball_position=(*(place + turned(x, y, heading)), BALL_RADIUS))
