@@ -9,7 +9,7 @@ train: .venv/core.done
 	$(BIN)/python algos/ppo_continuous.py --num-envs 20 $(ARGS)
 
 test: .venv/dev.done
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -54,7 +54,7 @@ class Args(RunArgs):
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: NonNegative = 1e-3
+    learning_rate: NonNegative = 5e-4
     """Adam's step size at the start, and the most that it gets"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
@@ -62,9 +62,9 @@ class Args(RunArgs):
     """where the annealing ends"""
     desired_kl: Positive | None = 0.04
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
-    gamma: Fraction = 0.995
+    gamma: Fraction = 0.993
     """the discount factor γ"""
-    gae_lambda: Fraction = 0.9
+    gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
     num_minibatches: Minibatches = 8
     """gradient steps per pass over a rollout"""
@@ -80,6 +80,8 @@ class Args(RunArgs):
     """the weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
+    bounds_coef: NonNegative = 0.01
+    """the weight of the loss that pulls the mean action back inside its bounds"""
     max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this length"""
     target_kl: Positive | None = None
@@ -318,11 +320,13 @@ def critic_loss(values: Tensor, batch: Batch, args: Args) -> Tensor:
 
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss to minimise, and its parts for the log."""
-    log_ratio = gaussian_log_prob(batch["actions"], agent.actor(batch["obs"]), agent.log_std) - batch["log_probs"]
+    mean = agent.actor(batch["obs"])
+    log_ratio = gaussian_log_prob(batch["actions"], mean, agent.log_std) - batch["log_probs"]
     policy_loss, approx_kl, clipfrac = clipped_surrogate(log_ratio, batch["advantages"], args.clip_coef)
     value_loss = critic_loss(agent.critic(batch["critic_obs"]).squeeze(-1), batch, args)
     entropy = gaussian_entropy(agent.log_std)
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    bounds_loss = agent.bounds.excess(mean).square().sum(-1).mean()  # out there, all noise is clipped to one action
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bounds_coef * bounds_loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,

@@ -74,6 +74,8 @@ class Bounds(nn.Module):
     low: Tensor
     high: Tensor
     whole: Tensor
+    least: Tensor
+    most: Tensor
 
     def __init__(self, layout: ActionLayout, wiring: Wiring) -> None:
         super().__init__()
@@ -86,6 +88,8 @@ class Bounds(nn.Module):
             scale[closed] = (high[closed] - low[closed] + layout.whole[closed]) / 2  # the ends get a full share too
         self._rounds = bool(layout.whole.any())
         columns = {"centre": (0, centre), "scale": (1, scale), "low": (-math.inf, low), "high": (math.inf, high)}
+        unit = np.where(scale > 0, scale, 1)
+        columns |= {"least": (-math.inf, (low - centre) / unit), "most": (math.inf, (high - centre) / unit)}
         for name, (for_choices, values) in columns.items():
             tensor = torch.tensor([*[for_choices] * len(layout.options), *values], dtype=torch.float32)
             self.register_buffer(name, tensor, persistent=False)
@@ -95,3 +99,7 @@ class Bounds(nn.Module):
     def forward(self, outputs: Tensor) -> Tensor:
         values = torch.addcmul(self.centre, self.scale, outputs).clamp(self.low, self.high)
         return torch.where(self.whole, values.round(), values) if self._rounds else values
+
+    def excess(self, outputs: Tensor) -> Tensor:
+        """How far the outputs lie beyond the bounds, in the policy's own units."""
+        return outputs - outputs.clamp(self.least, self.most)

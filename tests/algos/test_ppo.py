@@ -168,6 +168,18 @@ def test_the_total_loss_rewards_entropy():
     assert ppo.ppo_loss(agent, batch, args)[0].item() == pytest.approx(expected)
 
 
+def test_only_a_mean_beyond_its_bounds_is_pulled_back():
+    actions = gym.spaces.Box(np.float32([5, -np.inf, 0, 2]), np.float32([35, np.inf, np.inf, 2]))
+    agent = ppo.Agent(gym.spaces.Box(-1, 1, (2,)), actions, {}, ppo.Args())
+    means = torch.tensor([[0.9, 50, 50, 0], [1.5, -50, -4, 1]])  # the third's bound is at −1, as its centre is 1
+    assert agent.bounds.excess(means).tolist() == [[0, 0, 0, 0], [0.5, 0, -3, 1]]
+
+    agent.actor[-1].bias.data = means[1]
+    batch = {name: torch.zeros(1) for name in ("advantages", "values", "returns", "log_probs")}
+    batch |= {"obs": torch.zeros(1, 2), "critic_obs": torch.zeros(1, 2), "actions": means[1:]}
+    assert ppo.ppo_loss(agent, batch, ppo.Args(bounds_coef=2))[0].item() == pytest.approx(2 * (0.25 + 9 + 1))
+
+
 def test_the_normalizer_equals_the_moments_of_all_it_has_seen():
     normalizer, data = ppo.Normalizer(np.zeros(3)), torch.randn(100, 3, generator=torch.manual_seed(0)) * 5 + 20
     for part in data.split([1, 0, 60, 39]):

@@ -179,9 +179,12 @@ def test_bad_flags_get_one_line_and_leave_nothing(flags, cause, refusal):
     assert not list(Path().glob("runs/*"))
 
 
-@pytest.mark.parametrize(("name", "command"), [("continuous", "train"), ("hybrid", "train-hybrid")])
-def test_format_1_still_opens(name, command, ppomux):
-    shutil.copytree(ROOT / "tests/fixtures/format-1" / name, "run")
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "continuous"), (1, "hybrid"), (2, "continuous"), (2, "hybrid"), (2, "recurrent")]
+)
+def test_every_format_still_opens(version, name, ppomux):
+    command = "train" if name == "continuous" else f"train-{name}"
+    shutil.copytree(ROOT / f"tests/fixtures/format-{version}" / name, "run")
     assert json.loads(ppomux("eval run --episodes 1 --json"))["mean_length"] > 1
     ppomux(f"{command} --resume run --total-timesteps 96")
     assert [point.step for point in read_curves(RUN)["charts/SPS"]] == [32, 64, 96]

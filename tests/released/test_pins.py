@@ -1,12 +1,14 @@
-"""Release 0.1's tasks and policies, against what record.py saw them do."""
+"""Released tasks and policies, against what they were seen to do. For release 0.1, record.py saw it."""
 
 import copy
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 
+import ppomux
 from ppomux import envs
 from tests.helpers import PRETRAINED, ROOT, load_agent
 from tests.released import record
@@ -57,3 +59,17 @@ def test_a_released_checkpoint_gives_its_released_actions(name, path):
 def test_the_shipped_export_gives_the_released_actions():
     pin, session = np.load(PINS / "policies.npz"), onnxruntime.InferenceSession(PRETRAINED / "t1_walk.onnx")
     assert session.run(["action"], {"obs": pin["walk/obs"]})[0] == pytest.approx(pin["walk/action"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["continuous", "hybrid", "recurrent"])
+def test_a_format_2_checkpoint_gives_the_actions_that_it_gave_when_written(name):
+    folder = ROOT / "tests/fixtures/format-2" / name
+    assert actions_along_a_ramp(folder) == pytest.approx(np.load(folder.with_suffix(".npy")), abs=1e-5)
+
+
+def actions_along_a_ramp(folder):
+    policy = ppomux.load(folder)
+    (size,) = policy.observation_space.shape
+    rows = 9 * np.sin(np.arange(24 * size)).reshape(24, size)
+    actions = [policy(row, {"objective": n % 2}) for n, row in enumerate(rows)]
+    return np.array([gym.spaces.flatten(policy.action_space, action) for action in actions])
