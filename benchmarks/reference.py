@@ -55,7 +55,7 @@ SUITES = {
     ],
     # These need: pip install minigrid gymnasium-robotics
     "others": [
-        Entry("minigrid:MiniGrid-Empty-8x8-v0", 100_000, "train-hybrid", "--wrappers minigrid.wrappers:ImgObsWrapper"),
+        Entry("minigrid:MiniGrid-Empty-8x8-v0", 300_000, "train-hybrid", "--wrappers minigrid.wrappers:ImgObsWrapper"),
         Entry("gymnasium_robotics:FetchReachDense-v4", 100_000),
     ],
 }

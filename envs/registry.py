@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import os
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,7 +50,13 @@ def env_name(env_id: str) -> str:
 
 def import_users_module(name: str) -> ModuleType:
     """Import from the working directory if the module is there, even if an installed package has the same name."""
-    here = os.getcwd()
+    here, top = os.getcwd(), name.partition(".")[0]
+    ours = Path(here, *name.split("."))
+    if top != name and top not in sys.modules and (ours.with_suffix(".py").is_file() or ours.is_dir()):
+        # Python ranks a folder that has no __init__.py below any installed package, such as osim-rl's `envs`.
+        spec = PathFinder.find_spec(top, [here])
+        if spec and not spec.has_location and (other := PathFinder.find_spec(top)) and other.has_location:
+            sys.modules[top] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, here)
     try:
         return importlib.import_module(name)

@@ -46,9 +46,8 @@ def _search(task: type[Task], args: RunArgs, folder: Path, watch: Watch) -> Any:
             steps += sum(episode.length for episode in episodes)
             if time.monotonic() > report_at:
                 report_at, returns = time.monotonic() + REPORT_SECONDS, [episode.total for episode in episodes]
-                say(
-                    f"search for {task.searched}: step {steps:,}  return {np.mean(returns):.1f}  best {max(returns):.1f}"
-                )
+                scores = f"return {np.mean(returns):.1f}  best {max(returns):.1f}"
+                say(f"search for {task.searched}: step {steps:,}  {scores}")
             return episodes
 
         return task.search(play, rng)

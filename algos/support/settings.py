@@ -120,8 +120,8 @@ def _read_config(args_class: type[RunArgs], path: Path) -> dict[str, Any]:
         if len(data) > MAX_CONFIG_BYTES:
             raise ValueError("it is larger than 1 MiB")
         values = (json if path.suffix.lower() == ".json" else tomllib).loads(data.decode("utf-8-sig"))
-        if not isinstance(values, dict):
-            raise ValueError("it does not hold flags by name")
+        if not values or not isinstance(values, dict):
+            raise ValueError("it holds no flags by name")
     except UnicodeError:
         raise PpomuxError(f"cannot use the config {path}: save it as UTF-8") from None
     except (OSError, RecursionError, ValueError) as error:

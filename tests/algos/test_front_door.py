@@ -95,7 +95,12 @@ def test_a_config_lies_between_the_tuned_defaults_and_the_flags():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("gama = 1", "'gama' in c.toml: did you mean gamma"), ("gamma = 0,9", "line 1"), ('seed = "x"', "bad --seed")],
+    [
+        ("gama = 1", "'gama' in c.toml: did you mean gamma"),
+        ("gamma = 0,9", "line 1"),
+        ('seed = "x"', "bad --seed"),
+        ("", "no flags"),
+    ],
 )
 def test_a_bad_config_is_named(text, cause, refusal):
     Path("c.toml").write_text(text)

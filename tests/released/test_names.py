@@ -76,6 +76,14 @@ def test_a_project_with_folders_of_the_same_names_trains_its_own_env(kind, with_
     assert Path("run/source/packing.py").read_text() == PACKING
 
 
+def test_a_projects_folder_without_an_init_wins_over_an_installed_package():
+    for file, text in (("site/envs/__init__.py", ""), ("envs/packing.py", PACKING)):
+        Path(file).parent.mkdir(parents=True)
+        Path(file).write_text(text)
+    code = "import ppomux; print(ppomux.make('envs.packing:Packing-v0').reset()[0].shape)"
+    assert python("-P", "-c", code, path=Path("site").resolve()).stdout == "(1, 3)\n"
+
+
 @pytest.mark.skipif(not Path(sys.prefix, "share/osim-rl").exists(), reason="needs osim-rl, as .ci/run installs it")
 def test_osim_rl_may_have_the_name_envs():
     code = "import envs, ppomux; assert 'osim' in envs.__file__; ppomux.make('OpenSimRun-v0').reset()"
