@@ -59,15 +59,15 @@ class Args(RunArgs):
     """lower the learning rate linearly over the run"""
     final_learning_rate: NonNegative = 0.0
     """where the annealing ends"""
-    desired_kl: Positive | None = 0.02
+    desired_kl: Positive | None = 0.03
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
-    gamma: Fraction = 0.98
+    gamma: Fraction = 0.97
     """the discount factor γ"""
     gae_lambda: Fraction = 0.9
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
     num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
-    update_epochs: Count = 8
+    update_epochs: Count = 10
     """passes over a rollout"""
     clip_coef: Positive = 0.2
     """ε: how far an action's probability ratio may leave 1 and still pay off"""
@@ -164,6 +164,8 @@ class Network(nn.Module):
         self.head = mlp(inputs + args.memory, args.hidden, outputs, last_gain)
         for parameter in self.lstm.parameters():
             nn.init.orthogonal_(parameter) if parameter.ndim > 1 else nn.init.zeros_(parameter)
+        # Orthogonal weights would spread a few inputs so thinly over all the gates that the memory starts nearly blank.
+        nn.init.normal_(self.lstm.get_parameter("weight_ih_l0"), std=inputs**-0.5)
 
     def forward(self, sequences: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """From [sequence, step, inputs] and the state before them, to the outputs and the state after them."""
