@@ -79,6 +79,8 @@ class Args(RunArgs):
     """the weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
+    bounds_coef: NonNegative = 0.01
+    """the weight of the loss that pulls the mean action back inside its bounds"""
     max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this length"""
     target_kl: Positive | None = None
@@ -161,7 +163,7 @@ class Network(nn.Module):
     def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float) -> None:
         super().__init__()
         self.lstm = nn.LSTM(inputs, args.memory, batch_first=True)
-        self.head = mlp(inputs + args.memory, args.hidden, outputs, last_gain)
+        self.head = mlp(inputs + 2 * args.memory, args.hidden, outputs, last_gain)
         for parameter in self.lstm.parameters():
             nn.init.orthogonal_(parameter) if parameter.ndim > 1 else nn.init.zeros_(parameter)
         # Orthogonal weights would spread a few inputs so thinly over all the gates that the memory starts nearly blank.
@@ -170,8 +172,10 @@ class Network(nn.Module):
     def forward(self, sequences: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """From [sequence, step, inputs] and the state before them, to the outputs and the state after them."""
         hidden, cell = state[None].chunk(2, dim=-1)
-        recalled, (hidden, cell) = self.lstm(sequences, (hidden.contiguous(), cell.contiguous()))
-        return self.head(torch.cat([sequences, recalled], dim=-1)), torch.cat([hidden[0], cell[0]], dim=-1)
+        recalled, after = self.lstm(sequences, (hidden.contiguous(), cell.contiguous()))
+        # Speeds are what observations lack most often. They show only in the memory's change, which is small.
+        change = 10 * (recalled - torch.cat([hidden[0, :, None], recalled], dim=1)[:, :-1])
+        return self.head(torch.cat([sequences, recalled, change], dim=-1)), torch.cat(after, dim=-1)[0]
 
     def step(self, rows: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         outputs, state = self(rows[:, None], state)
@@ -411,7 +415,8 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     log_ratio = log_probs - batch["log_probs"]
     policy_loss, approx_kl, clipfrac = clipped_surrogate(log_ratio, batch["advantages"], args.clip_coef)
     value_loss = critic_loss(values, batch, args)
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    bounds_loss = agent.bounds.excess(outputs[:, agent.num_options :]).square().sum(-1).mean()
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bounds_coef * bounds_loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,

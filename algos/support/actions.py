@@ -89,7 +89,8 @@ class Bounds(nn.Module):
         self._rounds = bool(layout.whole.any())
         columns = {"centre": (0, centre), "scale": (1, scale), "low": (-math.inf, low), "high": (math.inf, high)}
         unit = np.where(scale > 0, scale, 1)
-        columns |= {"least": (-math.inf, (low - centre) / unit), "most": (math.inf, (high - centre) / unit)}
+        for name, bound in (("least", low), ("most", high)):
+            self.register_buffer(name, torch.tensor((bound - centre) / unit, dtype=torch.float32), persistent=False)
         for name, (for_choices, values) in columns.items():
             tensor = torch.tensor([*[for_choices] * len(layout.options), *values], dtype=torch.float32)
             self.register_buffer(name, tensor, persistent=False)
@@ -101,5 +102,5 @@ class Bounds(nn.Module):
         return torch.where(self.whole, values.round(), values) if self._rounds else values
 
     def excess(self, outputs: Tensor) -> Tensor:
-        """How far the outputs lie beyond the bounds, in the policy's own units."""
+        """How far the outputs for the boxes lie beyond their bounds, in the policy's own units."""
         return outputs - outputs.clamp(self.least, self.most)
