@@ -132,8 +132,7 @@ def main(options: Options) -> None:
         }
         compare("Hopper-v4, 8 envs", contenders, rounds)
     if "opensim" in options.parts:
-        flags = "--env-id OpenSimRun-v0 --action-repeat 1"
-        compare("OpenSimRun-v0, an env per core", both_ways(flags, usable_cores(), 64, 3), rounds)
+        compare("8 OpenSimRun-v1 envs", both_ways("--env-id OpenSimRun-v1", 8, 32, 5), rounds)
 
 
 def both_ways(flags: str, envs: int, steps: int, updates: int) -> dict[str, Callable[[], Timing]]:

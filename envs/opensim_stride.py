@@ -73,4 +73,4 @@ class Stride(gym.Wrapper):
         obstacle = np.array([distance - 1.5, height, radius]) * (distance < 1.5)
         joints = [part.reshape(2, 3)[legs] for part in (raw[6:12], raw[12:18], self._wishes)]
         trunk = [raw[0], *raw[2:6], raw[18] - raw[1], *raw[20:22], np.sin(phase), np.cos(phase)]
-        return np.concatenate([np.ravel(part) for part in (trunk, *joints, feet, obstacle)], dtype=np.float32)
+        return np.concatenate([trunk, np.ravel(joints), feet.ravel(), obstacle], dtype=np.float32)

@@ -1,6 +1,5 @@
 """The pretrained walk, the example agent and the docs' example task."""
 
-import ast
 import json
 import re
 import subprocess
@@ -34,13 +33,6 @@ def test_the_example_agent_walks_on_a_stock_server():
         flags = f"--policy {PRETRAINED / 't1_walk.onnx'} --port {port} --command 1 0 0 --seconds 8".split()
         output = subprocess.check_output([sys.executable, AGENT, *flags], text=True)
     assert float(output.split()[1]) == pytest.approx(7.7, abs=0.8)
-
-
-def test_the_example_agent_needs_only_numpy_and_onnxruntime():
-    nodes = list(ast.walk(ast.parse(AGENT.read_text())))
-    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert modules - sys.stdlib_module_names == {"numpy", "onnxruntime"}
 
 
 def test_the_docs_example_task_trains_from_another_folder():

@@ -32,7 +32,7 @@ def complete(args: RunArgs, folder: Path | None, watch: Watch) -> None:
 
 def _search(task: type[Task], args: RunArgs, folder: Path, watch: Watch) -> Any:
     rng, steps, report_at = np.random.default_rng(args.seed), 0, 0.0
-    options = args.env_options() | {"log_dir": folder / "servers" / "search", "on_tick": watch.check}
+    options: dict[str, Any] = args.env_options() | {"log_dir": folder / "servers" / "search", "on_tick": watch.check}
     with make(args.env_id, args.num_envs, **options) as envs:
         envs.set_progress(0.0)
 

@@ -9,21 +9,25 @@ from ppomux.envs.robocup.t1 import Percept
 WIDTH, HEIGHT = 480, 368
 
 
+def scenery(ball: bool) -> mujoco.MjSpec:
+    spec = robot_on_plane()
+    if ball:
+        add_ball(spec)
+    checker = {"type": mujoco.mjtTexture.mjTEXTURE_2D, "builtin": mujoco.mjtBuiltin.mjBUILTIN_CHECKER}
+    spec.add_texture(name="grass", rgb1=[0.25, 0.5, 0.25], rgb2=[0.32, 0.6, 0.32], width=64, height=64, **checker)
+    grass = spec.add_material(name="grass", texuniform=True, texrepeat=[2, 2])  # squares of half a metre
+    grass.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "grass"
+    spec.geom("ground").material = "grass"
+    spec.material("team").rgba = [0.15, 0.3, 0.9, 1]
+    spec.visual.headlight.ambient = [0.45, 0.45, 0.45]
+    spec.visual.headlight.diffuse = [0.6, 0.6, 0.6]
+    spec.visual.quality.offsamples = 0  # antialiasing is slow in software
+    return spec
+
+
 class Camera:
     def __init__(self, ball: bool) -> None:
-        spec, self._has_ball = robot_on_plane(), ball
-        if ball:
-            add_ball(spec)
-        checker = {"type": mujoco.mjtTexture.mjTEXTURE_2D, "builtin": mujoco.mjtBuiltin.mjBUILTIN_CHECKER}
-        spec.add_texture(name="grass", rgb1=[0.25, 0.5, 0.25], rgb2=[0.32, 0.6, 0.32], width=64, height=64, **checker)
-        grass = spec.add_material(name="grass", texuniform=True, texrepeat=[2, 2])  # squares of half a metre
-        grass.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "grass"
-        spec.geom("ground").material = "grass"
-        spec.material("team").rgba = [0.15, 0.3, 0.9, 1]
-        spec.visual.headlight.ambient = [0.45, 0.45, 0.45]
-        spec.visual.headlight.diffuse = [0.6, 0.6, 0.6]
-        spec.visual.quality.offsamples = 0  # antialiasing is slow in software
-        self._model = spec.compile()
+        self._model, self._has_ball = scenery(ball).compile(), ball
         self._data = mujoco.MjData(self._model)
         self._renderer = mujoco.Renderer(self._model, HEIGHT, WIDTH)
         self._view = mujoco.MjvCamera()

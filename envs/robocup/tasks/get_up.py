@@ -148,6 +148,7 @@ class GetUp(Interlude[Rising]):
     """The walk is pushed over in any direction. Half the time it hands over at once, else after a second's flailing."""
 
     controller_class = GetUpController
+    _controller: GetUpController
     searched = "motion"
     enough_starts = 200
     max_episode_steps = 700

@@ -15,7 +15,7 @@ from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
 from ppomux.envs.robocup.tasks.interlude import AFTER, BEFORE, DURING, Interlude
 from ppomux.envs.robocup.tasks.match_walk import MatchWalk, MatchWalkController, clock_of_the_legs
 from ppomux.envs.robocup.tasks.walk import fallen, footwork, posture, squares
-from ppomux.envs.robocup.tasks.walk_controller import LIFT, STRIDE, leg
+from ppomux.envs.robocup.tasks.walk_controller import STRIDE, leg
 from ppomux.envs.trials import Trials, median, share
 
 # Where the ball may lie, from the torso, and the aim: 20 × 20 cm before either foot, and ±20°.
@@ -110,7 +110,7 @@ class KickController(Controller[Kicking]):
     def act(self, state: Kicking, action: np.ndarray) -> tuple[Kicking, np.ndarray]:
         phase, right = _phase(state), state.right > 0
         travel = np.clip(0.6 * PLANAR(way_to_go(state), right), -LONGEST_STEP, LONGEST_STEP) * (state.step < 0)
-        stride = np.sin(phase) * LIFT + np.cos(phase) * (travel @ STRIDE)
+        stride = np.sin(phase) * MatchWalkController.lift + np.cos(phase) * (travel @ STRIDE)
         script = np.where(state.step == 0, (1.0 * (state.tick == np.arange(KICK_CYCLES))) @ SWING, stride)
         legs = LEG_JOINTS(script + self.action_scale * action, right)
         over = state.tick + 1 >= _length(state)
@@ -268,7 +268,8 @@ class Kick(Interlude[Kicking]):
         return np.stack([*speeds, self._best[ids], self.stage[ids]], axis=1)
 
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
-        along, across = turned(*(self._ball[env] - self._lay_at[env]), -self._aims[env])
+        x, y = self._ball[env] - self._lay_at[env]
+        along, across = turned(x, y, -self._aims[env])
         figures = {
             "fell": self._fell[env],
             "speed": self._speeds[env],

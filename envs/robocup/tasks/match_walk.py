@@ -29,6 +29,7 @@ MatchGait = namedtuple("MatchGait", [*Gait._fields, "trim"])  # type: ignore[mis
 
 class MatchWalkController(WalkController):
     step_cycles = 10
+    lift, ramp = 1.5 * WalkController.lift, WalkController.ramp * (0.75, 1, 1)
     state_widths: ClassVar[Any] = MatchGait(*WalkController.state_widths, 3)  # type: ignore[call-arg]
     nominal_pose = WalkController.nominal_pose + 0.7 * (np.arange(JOINTS) == 1)  # it sees from its toes to the horizon
 
@@ -92,8 +93,8 @@ TRIALS = [
     falls("pushed by 0.6 m/s every 3 s", 5, push=0.6),
     falls("moved by the referee", 0, referee=True, max_episode_steps=300),
 ]
-UPSET_STEPS, UPSET_AT = 150, 110  # a push or a move comes this long after each new command
-HARDEST_PUSH = 0.9  # m/s, in training
+UPSET_STEPS, UPSET_AT = 150, 110  # in a trial, a push or a move comes this long after each new command
+UPSET_GAP, HARDEST_PUSH = (40, 100), 0.85  # in training: steps, and m/s
 
 
 class MatchWalk(Walk):
@@ -102,22 +103,24 @@ class MatchWalk(Walk):
     controller_class = MatchWalkController
     eval_trials = Trials("walk", TRIALS, options=WALK_TRIALS.options)
     defaults: ClassVar = Walk.defaults | {
-        "total_timesteps": 6_000_000,
-        "hidden": (128, 128),
-        "num_minibatches": 4,
-        "update_epochs": 5,
-        "gamma": 0.98,
+        "total_timesteps": 12_000_000,
+        "num_envs": 64,
+        "num_steps": 64,
+        "desired_kl": 0.06,
+        "ent_coef": 0.001,
         "eval_interval": 2_000_000,
     }
+    weights = Walk.weights | {"alive": 1.0, "stepping": 1.5, "off_pace": -1.0}
 
     def __init__(self, num_envs: int, moderate: bool | None = None) -> None:
         super().__init__(num_envs, moderate)
         self._options: list[dict[str, Any]] = [{}] * num_envs
+        self._upset_at = np.zeros(num_envs, int)
 
     def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
         """On the centre spot, from where no sprint reaches a goal."""
         rng, self._options[env] = self.rngs[env], options
-        start = Change.upright(0, 0, beam[2])
+        start, self._upset_at[env] = Change.upright(0, 0, beam[2]), UPSET_AT
         if options:
             return start
         build = Change(payload=rng.uniform(-1, 1), friction=rng.uniform(0.8, 1.2))
@@ -126,13 +129,21 @@ class MatchWalk(Walk):
     def reset_targets(self, rng: np.random.Generator) -> np.ndarray:
         return np.tile(self.nominal_pose, (2, 1))
 
+    def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        asked = self.command[ids, 0]
+        terms, fell = super().advance(ids, percept)
+        terms["off_pace"] = np.abs(self.mean_velocity[ids, 0] - asked)  # it still pulls where "forward" has faded
+        return terms, fell
+
     def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:
         changes = {}
-        for env in ids[self.steps[ids] % UPSET_STEPS == UPSET_AT].tolist():
+        for env in ids[self.steps[ids] >= self._upset_at[ids]].tolist():
             rng, options = self.rngs[env], self._options[env]
+            self._upset_at[env] += UPSET_STEPS if options else rng.integers(*UPSET_GAP)
             hardest = HARDEST_PUSH * min(1, 4 * self.training_progress)
-            if options.get("referee") or (not options and rng.random() < 0.1):
-                changes[env] = Change.upright(*rng.uniform(-10, 10, 2), rng.uniform(-np.pi, np.pi))
+            if options.get("referee") or (not options and rng.random() < 0.05):
+                x, y = rng.uniform(-10, 10, 2)
+                changes[env] = Change.upright(x, y, rng.uniform(-np.pi, np.pi))
             elif speed := options.get("push") if options else hardest * np.sqrt(rng.random()):
                 changes[env] = Change(push=(*turned(speed, 0 * speed, rng.uniform(-np.pi, np.pi)), 0))
         return changes

@@ -45,6 +45,7 @@ class Gait(NamedTuple):
 
 class WalkController(Controller[Gait]):
     step_cycles = 12  # from one foot's lift-off to the other's
+    lift, ramp = LIFT, COMMAND_RAMP
     state_widths = Gait(
         started=1, clock=1, command=3, position=3, heading=1, velocity=3, motion=3, mean_velocity=3, action=12
     )
@@ -74,7 +75,7 @@ class WalkController(Controller[Gait]):
         cos, sin = np.cos(heading), np.sin(heading)
         forward, sideways = cos * x + sin * y, cos * y - sin * x
         motion = np.concatenate([forward, sideways, wrap(heading - state.heading) * per_second], axis=1)
-        ramp = np.minimum(np.maximum(command - state.command, -COMMAND_RAMP), COMMAND_RAMP)
+        ramp = np.minimum(np.maximum(command - state.command, -self.ramp), self.ramp)
         return state._replace(
             started=np.ones_like(heading),
             clock=(state.clock + state.started) % (2 * self.step_cycles),
@@ -105,7 +106,7 @@ class WalkController(Controller[Gait]):
     def act(self, state: Gait, action: np.ndarray) -> tuple[Gait, np.ndarray]:
         phase, right_swings = self.phase(state.clock)
         travel = PLANAR(state.command, right_swings) * (self.step_cycles * CYCLE)  # in one step
-        stride = np.sin(phase) * LIFT + np.cos(phase) * (travel @ STRIDE)
+        stride = np.sin(phase) * self.lift + np.cos(phase) * (travel @ STRIDE)
         legs = LEG_JOINTS(stride + self.action_scale * action, right_swings)
         upper_body = np.zeros((len(action), LEGS.start))
         targets = self.nominal_pose + np.concatenate([upper_body, legs], axis=1)
@@ -119,10 +120,10 @@ class WalkController(Controller[Gait]):
         gait = {
             "step_cycles": self.step_cycles,
             "smoothing": SMOOTHING,
-            "command_ramp": COMMAND_RAMP,
+            "command_ramp": self.ramp,
             "command_low": COMMAND_LOW,
             "command_high": COMMAND_HIGH,
-            "lift": LIFT,
+            "lift": self.lift,
             "stride": self.step_cycles * CYCLE * STRIDE,
             "observation_mirror_order": self.mirror.order,
             "observation_mirror_signs": self.mirror.signs,

@@ -1,0 +1,50 @@
+"""Draws the last seconds of a goal from its scorer's percepts. The ball is where vision last put it."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import imageio.v2 as imageio
+import mujoco
+import numpy as np
+
+from ppomux.envs.robocup import codec
+from ppomux.envs.robocup.camera import scenery
+from ppomux.envs.robocup.t1 import BALL_TO_SI, CYCLE, WIRE_TO_SI, Percept
+
+CYCLES, STRIDE = 400, 4
+GOAL_LINE, HALF_GOAL, GOAL_HEIGHT = 27.5, 1.83, 1.83
+
+
+def draw(messages: list[bytes], path: Path) -> None:
+    rows = [codec.parse_percept(text) + codec.parse_ball(text + codec.TRUE_BALL + b"0 0 0 0 0 0") for text in messages]
+    percept = Percept(np.array(rows) * np.concatenate([WIRE_TO_SI, BALL_TO_SI]))
+    balls = percept.seen_ball()[np.maximum.accumulate(np.arange(len(rows)) * percept.sees_ball)]
+    line = np.copysign(GOAL_LINE, balls[-1, 0])
+    spec = scenery(ball=True)
+    corners = [(line, y, z) for y, z in np.array([(-1, 0), (-1, 1), (1, 1), (1, 0)]) * (HALF_GOAL, GOAL_HEIGHT)]
+    for ends in [*pairwise(corners), ((line, -18, -0.03), (line, 18, -0.03))]:
+        spec.worldbody.add_geom(
+            type=mujoco.mjtGeom.mjGEOM_CAPSULE, size=[0.06] * 3, fromto=np.ravel(ends), rgba=[1] * 4
+        )
+    model, view = spec.compile(), mujoco.MjvCamera()
+    data, shown = mujoco.MjData(model), range(max(0, len(rows) - CYCLES), len(rows), STRIDE)
+    view.distance, view.elevation, view.lookat[:] = 3.6, -12, (*percept.position[shown[0], :2], 0.6)
+    frames = []
+    with mujoco.Renderer(model, 276, 400) as renderer:
+        for row in shown:
+            view.lookat[:2] += 0.15 * (percept.position[row, :2] - view.lookat[:2])
+            view.azimuth = np.degrees(np.arctan2(-view.lookat[1], line - view.lookat[0])) + 15
+            data.qpos[:] = (
+                *percept.position[row],
+                *percept.quaternion[row],
+                *percept.angles[row],
+                *balls[row],
+                1,
+                0,
+                0,
+                0,
+            )
+            mujoco.mj_kinematics(model, data)
+            renderer.update_scene(data, view)
+            frames.append(renderer.render())
+    imageio.mimwrite(path, frames, duration=1000 * STRIDE * CYCLE, loop=0)

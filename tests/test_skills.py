@@ -1,0 +1,165 @@
+"""The skills for a match, their files, and the example agents."""
+
+import ast
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+
+import mujoco
+import numpy as np
+import onnxruntime
+import pytest
+
+import ppomux as door
+from benchmarks import match
+from ppomux.algos.support import checkpoint
+from ppomux.envs import layers
+from ppomux.envs.literals import parse_pairs
+from ppomux.envs.robocup.codec import parse_percept
+from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI, Percept
+from ppomux.envs.robocup.tasks import get_up, kick
+from ppomux.envs.robocup.tasks.interlude import AFTER, DURING, SHIPPED_WALK
+from ppomux.net.framing import frame
+from tests.helpers import PRETRAINED, ROOT, Client, docs_code, stock_server
+
+RUNS = {"walk": "t1_walk_v1.pt"}
+TINY = {"num_envs": 4, "num_steps": 16, "num_minibatches": 2, "eval_interval": 0, "hidden": 8}
+
+
+def make(skill, count=1, **options):
+    args = checkpoint.load(PRETRAINED / RUNS[skill])["args"]
+    return door.make(args["env_id"], count, env_kwargs=parse_pairs(args["env_kwargs"], ""), **options)
+
+
+@pytest.mark.parametrize(("skill", "server"), [("walk", "fast")])
+def test_a_shipped_skill_passes_its_table(skill, server, ppomux):
+    flags = f"--server {server} --episodes 5 --num-envs {2 if server == 'official' else 10} --json"
+    rows = json.loads(ppomux(f"eval {PRETRAINED / RUNS[skill]} {flags}"))[skill]
+    assert rows and [row for row in rows if not row["passed"]] == []
+
+
+@pytest.mark.parametrize(("env_id", "table"), [("T1GetUp-v0", "get_up"), ("T1Kick-v0", "kick")])
+def test_a_bare_script_fails_its_table(env_id, table, ppomux):
+    assert not json.loads(ppomux(f"eval --env-id {env_id} --policy zero --episodes 3 --json"))[table][0]["passed"]
+
+
+@pytest.mark.parametrize("skill", RUNS)
+def test_a_shipped_file_does_what_training_does(skill, fast_server):
+    """It keeps its own state through whole episodes, and gets the percepts and commands of the task's controller."""
+    session = onnxruntime.InferenceSession(PRETRAINED / "skills" / f"{skill}.onnx")
+    policy, compared = door.load(PRETRAINED / RUNS[skill]), 0
+    with make(skill, connect=fast_server) as env:
+        task = env._driver.task
+        for seed in range(3):
+            obs, _ = env.reset(seed=seed, options={"referee": True, "max_episode_steps": 400})
+            state, done, ended = np.zeros(session.get_inputs()[2].shape, np.float32), [0], False
+            while not ended and (stage := getattr(task, "stage", [DURING])[0]) != AFTER:
+                assert not done[0]
+                sensors = env._driver.exchange.percept([0]).values[:, :SENSOR_VALUES] / WIRE_TO_SI
+                if stage == DURING:
+                    feed = {"sensors": np.float32(sensors), "command": np.float32(task.wanted), "state": state}
+                    motors, state, done = session.run(None, feed)
+                    own, targets = task.tuned_controller().act(task.state_of(np.array([0])), policy(obs))
+                    assert motors[0] == pytest.approx(np.c_[np.degrees(targets[0]), task.kp, task.kd], abs=0.2)
+                    assert state == pytest.approx(np.hstack(own), abs=0.02)
+                    compared += 1
+                obs, _, terminated, truncated, _ = env.step(policy(obs))
+                ended = terminated | truncated
+            assert done[0] == (skill != "walk")
+    assert compared > 100
+
+
+def test_the_tasks_walk_is_the_shipped_one():
+    obs = np.random.default_rng(0).normal(0, 0.3, (5, 54)).astype(np.float32)
+    assert layers.act(np.load(SHIPPED_WALK), obs) == pytest.approx(door.load(PRETRAINED / RUNS["walk"])(obs), abs=1e-4)
+
+
+def test_a_kick_starts_at_any_phase_with_the_ball_seen_in_its_box():
+    with door.make("T1Kick-v0", 24) as env:
+        task, starts = env._driver.task, {}
+        env.reset(seed=0)
+        while len(starts) < 24:
+            env.step(np.zeros((24, 12)))
+            for row in set(np.flatnonzero(task.stage == DURING)) - set(starts):
+                percept, state = env._driver.exchange.percept([row]), task.state_of(np.array([row]))
+                assert state.shot[0, :2] == pytest.approx(percept.true_ball[0, :2], abs=0.015)
+                starts[row] = *task.wanted[row], state.tick[0, 0] + 10 * state.right[0, 0]
+    commands, phases = np.hsplit(np.array(list(starts.values())), [3])
+    assert (commands > kick.NEAREST - 0.05).all() and (commands < kick.FARTHEST + 0.05).all()
+    assert (np.ptp(commands, axis=0) > 0.7 * (kick.FARTHEST - kick.NEAREST)).all() and len(set(phases.flat)) >= 10
+
+
+def test_the_get_up_knows_how_its_soles_lie():
+    model, rng = robot_on_plane().compile(), np.random.default_rng(0)
+    data = mujoco.MjData(model)
+    for _ in range(10):
+        percept = Percept(np.zeros((1, SENSOR_VALUES)))
+        percept.quaternion[0] = (turn := rng.normal(size=4)) / np.linalg.norm(turn)
+        percept.angles[0] = rng.uniform(get_up.LOW, get_up.HIGH)[:-1] @ get_up.BOTH_SIDES
+        data.qpos[3:] = *percept.quaternion[0], *percept.angles[0]
+        mujoco.mj_kinematics(model, data)
+        assert get_up.balance(percept)["soles"][0] == pytest.approx(data.geom("left_foot").xmat[8], abs=1e-3)
+
+
+def test_a_search_runs_once_and_its_motion_stays_with_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(get_up, "GENERATIONS", 2)
+    monkeypatch.setattr(get_up, "POPULATION", 4)
+    monkeypatch.setattr(get_up.GetUp, "enough_starts", 10)
+    folder = door.train(env_id="T1GetUp-v0", total_timesteps=64, **TINY).folder
+    found = checkpoint.load(folder / "last.pt")["args"]["env_kwargs"]
+    assert 0.01 < np.abs(parse_pairs(found, "")["motion"] - get_up.FIRST_GUESS.ravel()).mean() < 0.4
+    assert json.loads((folder / "args.json").read_text())["env_kwargs"] == list(found)
+    assert "search for motion" in capsys.readouterr().out
+    for sequel in ({"resume": folder}, {"init_from": folder, **TINY}):
+        later = door.train(total_timesteps=128, **sequel).folder
+        assert checkpoint.load(later / "last.pt")["args"]["env_kwargs"] == found
+        assert "search for motion" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("argument", ["motion=[1,2]", "walk=nowhere.npz"])
+def test_a_wrong_argument_of_the_get_up_is_named(argument, refusal):
+    assert argument[:4] in refusal(f"train --env-id T1GetUp-v0 --env-kwargs {argument}")
+
+
+def test_the_docs_loop_walks_on_a_stock_server():
+    exec(docs_code("deploying.md", "def walk("), names := {})
+    with stock_server() as port, contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
+        places = []
+
+        def exchange(message):
+            places.append(parse_percept(percept := client.ask(message.encode()))[4:7])
+            return percept.decode()
+
+        time.sleep(1)
+        names["walk"](PRETRAINED / "skills" / "walk.onnx", exchange, cycles=200)
+    assert np.linalg.norm(np.subtract(places[-1], places[1])) == pytest.approx(3.7, abs=0.4)
+
+
+def test_the_match_agent_walks_on_when_it_is_moved():
+    with contextlib.ExitStack() as exits:
+        _, port, monitor = match.start_server(exits, real_time=False)
+        flags = f"--policy {PRETRAINED / 't1_walk.onnx'} --port {port} --command 1 0 0 --seconds 15".split()
+        command = [sys.executable, ROOT / "examples/match_agent.py", *flags]
+        agent = exits.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        with socket.create_connection(("127.0.0.1", monitor)) as watcher, watcher.makefile("rb") as frames:
+            seen = 0
+            while agent.poll() is None and seen < 300:
+                seen += len(frames.read(int.from_bytes(frames.read(4), "big"))) > 1000
+                if seen in (80, 160, 240):
+                    watcher.sendall(frame(b"(agent (unum 1)(team Left)(move -24 -15 0.6735 90))"))
+            watcher.shutdown(socket.SHUT_WR)
+            frames.read()
+        assert agent.wait() == 0
+        assert 14 < float(agent.stdout.read().split()[1]) < 23  # from the beam; left alone it would walk on along x
+
+
+@pytest.mark.parametrize("example", ["match_agent.py", "player.py"])
+def test_an_example_needs_only_numpy_and_onnxruntime(example):
+    nodes = list(ast.walk(ast.parse((ROOT / "examples" / example).read_text())))
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert modules - sys.stdlib_module_names == {"numpy", "onnxruntime"}
