@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ppomux.algos.support.agent import Agent, Remembers
 from ppomux.algos.support.failure import optional
 from ppomux.algos.support.origin import probes
+from ppomux.net.errors import PpomuxError
 
 OPSET = 18
 
@@ -70,4 +71,8 @@ def trace(
         del part.metadata_props[:]  # the exporter's notes, with stack traces and the paths of this installation
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)  # so that older runtimes load it
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise PpomuxError(f"the exporter made a graph that is not valid: {str(error).splitlines()[0]}") from None
     return model.SerializeToString()

@@ -1,5 +1,6 @@
 """Runs NumPy code on torch tensors, so that the exporter can record it. The functions themselves are torch's."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,8 +23,12 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         if method != "__call__":
             raise UntraceableError(f"np.{ufunc.__name__}.{method} has no form in a graph")
-        if any(isinstance(x, Traced) and x.tensor.is_floating_point() for x in inputs):
-            inputs = tuple(x if isinstance(x, Traced) else np.asarray(x, np.float32) for x in inputs)
+        # ONNX has no arithmetic on truth values or on mixed types, and the exporter does not always convert them.
+        tensors = [x.tensor if isinstance(x, Traced) else torch.tensor(np.array(x)) for x in inputs]
+        kind = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+        if kind == torch.bool:
+            ufunc = _ON_TRUTH_VALUES.get(ufunc, ufunc)
+        inputs = tuple(Traced(tensor.to(torch.float32 if kind.is_floating_point else kind)) for tensor in tensors)
         result = _call(_SPELLED_OUT.get(ufunc) or _find(torch_numpy, ufunc.__name__), inputs, options)
         if out:
             out[0][...] = result
@@ -60,6 +65,12 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     __float__ = __index__ = __bool__
 
 
+_ON_TRUTH_VALUES: dict[np.ufunc, np.ufunc] = {
+    np.add: np.logical_or,
+    np.maximum: np.logical_or,
+    np.multiply: np.logical_and,
+    np.minimum: np.logical_and,
+}
 # onnxruntime has no operator for these.
 _SPELLED_OUT: dict[np.ufunc, Callable] = {
     np.hypot: lambda x, y: (x * x + y * y) ** 0.5,

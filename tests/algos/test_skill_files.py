@@ -8,6 +8,8 @@ import torch
 import ppomux as door
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI
 from ppomux.envs.robocup.tasks.walk_controller import WalkController
+from ppomux.exports.graph import trace
+from ppomux.exports.tracing import Traced, as_tensor
 from tests.helpers import PRETRAINED, docs_code
 
 TINY = {"num_envs": 2, "num_steps": 16, "num_minibatches": 2, "total_timesteps": 32, "eval_interval": 0, "hidden": 8}
@@ -65,6 +67,22 @@ def test_a_users_controller_with_a_policy_that_remembers(ppomux, fast_server):
     door.train(algorithm="ppo_recurrent", env_id="T1Bow-v0", run_dir="run", memory=4, **TINY)
     ppomux("export run --skill --out bow.onnx")
     assert assert_same_over_an_episode("bow.onnx", "run", "T1Bow-v0", fast_server, {"max_episode_steps": 50}) > 20
+
+
+class Mixed(torch.nn.Module):
+    @staticmethod
+    def sums(x):
+        high, low = x > 0.5, x < 1.5
+        return np.concatenate([0.3 * high * x, (high * low) + x, 1.0 * (high + low), 2 * high - x, x**2 / (1 + low)])
+
+    def forward(self, inputs):
+        return as_tensor(self.sums(Traced(inputs[0])))
+
+
+def test_arithmetic_on_truth_values_is_exported_as_numpy_does_it():
+    x = np.float32([0, 1, 2])
+    graph = trace(Mixed().eval(), {"x": torch.from_numpy(x)}, ["y"], {}, batched=False)
+    assert onnxruntime.InferenceSession(graph).run(None, {"x": x})[0] == pytest.approx(Mixed.sums(x))
 
 
 class Branching(WalkController):
