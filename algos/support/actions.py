@@ -88,14 +88,14 @@ class Bounds(nn.Module):
             scale[closed] = (high[closed] - low[closed] + layout.whole[closed]) / 2  # the ends get a full share too
         self._rounds = bool(layout.whole.any())
         columns = {"centre": (0, centre), "scale": (1, scale), "low": (-math.inf, low), "high": (math.inf, high)}
-        unit = np.where(scale > 0, scale, 1)
-        for name, bound in (("least", low), ("most", high)):
-            self.register_buffer(name, torch.tensor((bound - centre) / unit, dtype=torch.float32), persistent=False)
         for name, (for_choices, values) in columns.items():
             tensor = torch.tensor([*[for_choices] * len(layout.options), *values], dtype=torch.float32)
             self.register_buffer(name, tensor, persistent=False)
         whole = torch.tensor([*[False] * len(layout.options), *layout.whole.tolist()])
         self.register_buffer("whole", whole, persistent=False)
+        unit = np.where(scale > 0, scale, 1)
+        for name, bound in (("least", low), ("most", high)):
+            self.register_buffer(name, torch.tensor((bound - centre) / unit, dtype=torch.float32), persistent=False)
 
     def forward(self, outputs: Tensor) -> Tensor:
         values = torch.addcmul(self.centre, self.scale, outputs).clamp(self.low, self.high)
