@@ -144,7 +144,8 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm
         linear = nn.Linear(inputs, width)
         nn.init.orthogonal_(linear.weight, gain)
         nn.init.zeros_(linear.bias)
-        layers += [linear, nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), nn.ELU()) if norm else nn.ELU()]
+        elu = nn.ELU(inplace=True)
+        layers += [linear, nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), elu) if norm else elu]
         inputs = width
     return nn.Sequential(*layers[:-1])
 

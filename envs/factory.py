@@ -17,6 +17,7 @@ from ppomux.envs.unity.driver import ENV_ID as UNITY
 from ppomux.envs.unity.vector import make_games
 from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError
+from ppomux.net.process import usable_cores
 
 OFFICIAL_SERVER_MEMORY = 200 << 20  # bytes, at the least
 _SERVER_OPTIONS = ("connect", "envs_per_server", "log_dir", "step_timeout", "server_memory_limit", "on_tick")
@@ -120,8 +121,17 @@ def _robots(
             raise PpomuxError(f"{num_envs} official servers need more memory than this machine has: use fewer envs")
     else:
         raise PpomuxError(f"unknown server {server!r}: choose fast or official")
+    if physics == "draft" and task.draft_physics and task.draft_physics.rigid and not options["envs_per_server"]:
+        options["envs_per_server"] = _light_robots_per_server(num_envs)
     driver = RobotDriver(task, reward_weights, draft=physics == "draft", fast=server == "fast")
     return SocketVectorEnv(driver, num_envs, command, **options)
+
+
+def _light_robots_per_server(num_envs: int) -> int:
+    """One round of the trainer costs as much as about 16 robots with welded joints, and more with every server."""
+    cores = usable_cores()
+    free = cores if num_envs > 16 * cores else max(1, cores - 1)
+    return math.ceil(num_envs / min(free, math.ceil(num_envs / 10)))
 
 
 def make_task(task_class: type[Task], num_envs: int, kwargs: dict[str, Any]) -> Task:

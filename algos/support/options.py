@@ -50,7 +50,7 @@ class RunArgs:
     connect: str | None = None
     """use servers that run already, such as host:3100-3119,host2:3100"""
     envs_per_server: Count | None = None
-    """envs that share a server process (if None: one process per core)"""
+    """envs that share a server process (if None: at most one process per core)"""
     action_repeat: Count = 1
     """hold each action of a Gymnasium env for this many steps, and sum their rewards"""
     step_timeout: Positive | None = None

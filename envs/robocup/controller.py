@@ -17,13 +17,14 @@ class Mirror:
     def __init__(self, signs: Iterable[int], order: Iterable[int] | None = None) -> None:
         self.signs = np.array(list(signs))
         self.order = np.arange(len(self.signs)) if order is None else np.array(list(order))
+        self._factors = self.signs.astype(float)  # a product of mixed types takes several times as long
 
     def __len__(self) -> int:
         return len(self.signs)
 
     def __call__(self, values: np.ndarray, where: np.ndarray) -> np.ndarray:
         """Mirror those rows of `values` that are true in the column `where`."""
-        return np.where(where, values.take(self.order, axis=1) * self.signs, values)
+        return np.where(where, values.take(self.order, axis=1) * self._factors, values)
 
     @staticmethod
     def joined(parts: Sequence["Mirror"]) -> "Mirror":

@@ -2,6 +2,7 @@ import contextlib
 import time
 from pathlib import Path
 
+import mujoco
 import numpy as np
 import psutil
 import pytest
@@ -11,7 +12,9 @@ import ppomux
 from ppomux import envs
 from ppomux.algos.ppo_continuous import Args
 from ppomux.algos.support.launch import parse
+from ppomux.envs.registry import robot_task
 from ppomux.envs.robocup import binary, codec
+from ppomux.envs.robocup.servers.fast.physics import physics_for
 from ppomux.envs.robocup.tasks.walk import Walk
 from ppomux.net.framing import frame
 from tests.helpers import PRETRAINED, Client, stock_server, tampering_proxy, wait_for
@@ -121,6 +124,20 @@ def test_a_draft_starts_like_the_exact_robot_and_a_stored_start_repeats(env_id, 
     assert ours.position == pytest.approx(theirs.position, abs=0.02) and (ours.values != theirs.values).any()
     assert ours.heading == pytest.approx(theirs.heading, abs=0.02)
     assert ours.angles[:, 11:] == pytest.approx(theirs.angles[:, 11:], abs=0.05)
+
+
+@pytest.mark.parametrize("env_id", ["T1Walk-v0", "T1Kick-v0"])
+def test_welding_keeps_the_robots_weight_where_it_is(env_id):
+    task, matrices = robot_task(env_id), []
+    for draft in (task.draft_physics, None):
+        physics = physics_for(binary.model_text(draft, task.nominal_pose, task.has_ball))
+        model, data, joints = physics.model, mujoco.MjData(physics.model), len(physics.moving)
+        data.qpos[7 : 7 + joints] = task.nominal_pose[physics.moving]
+        mujoco.mj_forward(model, data)
+        mujoco.mj_fullM(model, matrix := np.zeros((model.nv, model.nv)), data.qM)
+        torso_and_legs = np.r_[0:6, joints - 6 : joints + 6]
+        matrices.append(matrix[np.ix_(torso_and_legs, torso_and_legs)])
+    assert matrices[0] == pytest.approx(matrices[1], abs=1e-5)
 
 
 def test_the_pretrained_walk_keeps_its_speed_on_the_draft(fast_server):

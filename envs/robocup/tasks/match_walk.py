@@ -6,6 +6,7 @@ when the referee has moved it.
 
 from collections import namedtuple
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -101,6 +102,7 @@ class MatchWalk(Walk):
     """A reset without options gives a training episode, with all that can happen. With options, only what they name."""
 
     controller_class = MatchWalkController
+    draft_physics = replace(Walk.draft_physics, substeps=3)  # its steps are quicker
     eval_trials = Trials("walk", TRIALS, options=WALK_TRIALS.options)
     defaults: ClassVar = Walk.defaults | {
         "total_timesteps": 12_000_000,

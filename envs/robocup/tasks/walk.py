@@ -32,7 +32,7 @@ class Walk(Skill[Gait]):
 
     controller_class: ClassVar[type[WalkController]] = WalkController
     # The walk holds its upper body still, and an episode is over before anything but a foot can touch the ground.
-    draft_physics = Draft(rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot"))
+    draft_physics = Draft(rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot"), substeps=2)
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
     defaults: ClassVar = {
         "total_timesteps": 2_500_000,
@@ -48,6 +48,7 @@ class Walk(Skill[Gait]):
         "ent_coef": 0.003,
         "init_log_std": -1.0,
         "hidden": (128, 128),
+        "eval_interval": 500_000,
     }
     weights = {  # noqa: RUF012
         "alive": 0.5,

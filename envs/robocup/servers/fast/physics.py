@@ -127,4 +127,25 @@ def _simplify(spec: mujoco.MjSpec, rigid: dict[str, float], draft: dict) -> None
         joint.parent.quat = welded
         spec.delete(actuator)
         spec.delete(joint)
-    spec.compiler.fusestatic = bool(rigid)
+    _fold_into_torso(spec)
+
+
+def _fold_into_torso(spec: mujoco.MjSpec) -> None:
+    """Replace the limbs that only add weight by a heavier torso. MuJoCo 3.5's `fusestatic` misplaces that weight."""
+    torso = spec.body("torso")
+    limbs = [limb for limb in torso.bodies if not any(map(limb.find_all, ("joint", "geom", "site")))]
+    if not limbs:
+        return
+    model = spec.compile()
+    mujoco.mj_kinematics(model, data := mujoco.MjData(model))
+    parts = [part.id for part in (torso, *limbs, *(part for limb in limbs for part in limb.find_all("body")))]
+    masses, axes = model.body_mass[parts], data.ximat[parts].reshape(-1, 3, 3)
+    centre = np.average(data.xipos[parts], axis=0, weights=masses)
+    arms = data.xipos[parts] - centre
+    spread = (masses * arms.T) @ arms
+    inertia = np.einsum("nij,nj,nkj->ik", axes, model.body_inertia[parts], axes) + spread.trace() * np.eye(3) - spread
+    torso.mass, torso.ipos = masses.sum(), centre - data.xpos[torso.id]  # the torso starts unturned
+    torso.inertia, torso.iquat = np.zeros(3), (1, 0, 0, 0)
+    torso.fullinertia = *inertia.diagonal(), *inertia[np.triu_indices(3, 1)]
+    for limb in limbs:
+        spec.delete(limb)
