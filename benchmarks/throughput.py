@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +41,8 @@ class Options:
     parts: tuple[Part, ...] = ("walk", "stand", "cycle", "tails", "hopper")
     """opensim needs `make opensim`"""
     rounds: int = 3
+    whole_walk: bool = True
+    """in the walk's part, also time one default run from start to finish"""
 
 
 def sized(flags: str, envs: int, steps: int, updates: int, minibatch: int | None = 512) -> str:
@@ -87,8 +90,8 @@ def compare(title: str, contenders: dict[str, Callable[[], Timing]], rounds: int
     return list(map(median, timings.values()))
 
 
-def walk(rounds: int) -> None:
-    """Each side with its own defaults. The release comes from this checkout's history."""
+def walk(rounds: int) -> float:
+    """Each side with its own defaults. Return the seconds that the release, from git's history, would take in all."""
     with tempfile.TemporaryDirectory() as release:
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
@@ -97,13 +100,26 @@ def walk(rounds: int) -> None:
             "this checkout": partial(time_ppomux, "--total-timesteps 102400"),
         }
         then, _ = compare("T1Walk-v0", contenders, rounds)
-    print(f"\nAt that rate, the release's default run takes {RELEASE_WALK_STEPS / then.steps_per_second:.0f} s.")
+    return RELEASE_WALK_STEPS / then.steps_per_second
+
+
+def whole_walk(release_seconds: float) -> None:
+    """The README's command, with its start and its evaluations. Its run folder stays, for `ppomux eval`."""
+    began = time.monotonic()
+    subprocess.run(
+        [sys.executable, ROOT / "algos/ppo_continuous.py", "--num-envs", "20"], stdout=sys.stderr, check=True
+    )
+    seconds = time.monotonic() - began
+    print(f"\nThe default walk took {seconds:.0f} s, {seconds / release_seconds:.2f}× the release's", end=" ")
+    print(f"{release_seconds:.0f} s at its rate above.", flush=True)
 
 
 def main(options: Options) -> None:
     rounds = options.rounds
     if "walk" in options.parts:
-        walk(rounds)
+        release_seconds = walk(rounds)
+        if options.whole_walk:
+            whole_walk(release_seconds)
     if "stand" in options.parts:
         contenders = {
             "Stable-Baselines3, 20 official servers": theirs("official", sized(TEAMS, 20, 256, 2), 2),

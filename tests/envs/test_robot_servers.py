@@ -140,6 +140,13 @@ def test_welding_keeps_the_robots_weight_where_it_is(env_id):
     assert matrices[0] == pytest.approx(matrices[1], abs=1e-5)
 
 
+def test_light_robots_leave_the_trainer_a_core_until_they_outweigh_it(monkeypatch):
+    monkeypatch.setattr("ppomux.envs.factory.usable_cores", lambda: 2)
+    for count, options, servers in [(20, {}, 1), (40, {}, 2), (20, {"envs_per_server": 7}, 3)]:
+        with envs.make("T1Walk-v0", count, physics="draft", **options) as env:
+            assert len(env.server_pids) == servers
+
+
 def test_the_pretrained_walk_keeps_its_speed_on_the_draft(fast_server):
     policy = ppomux.load(PRETRAINED / "t1_walk.pt")
     with envs.make("T1Walk-v0", connect=fast_server, physics="draft") as env:
