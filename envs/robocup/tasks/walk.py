@@ -124,10 +124,7 @@ class Walk(Skill[Gait]):
         rng = self.rngs[env]
         if self._in_trials[env] if self.moderate is None else self.moderate:
             return rng.uniform(MODERATE_LOW, MODERATE_HIGH) * (rng.random(3) > ZERO_CHANCE)
-        command = rng.uniform(COMMAND_LOW, COMMAND_HIGH)
-        if 0.5 < self.training_progress < 1:  # sprinting and walking backward are learned last: practise both ends
-            command[0] = COMMAND_LOW[0] + (COMMAND_HIGH[0] - COMMAND_LOW[0]) * rng.beta(0.4, 0.4)
-        command *= rng.random(3) > ZERO_CHANCE
+        command = rng.uniform(COMMAND_LOW, COMMAND_HIGH) * (rng.random(3) > ZERO_CHANCE)
         command[1:] *= np.clip(1.25 - 0.7 * command[0], 0.25, 1)  # no sharp turns at a run
         return command
 
