@@ -109,6 +109,7 @@ class MatchWalk(Walk):
         "num_envs": 64,
         "num_steps": 64,
         "desired_kl": 0.06,
+        "gamma": 0.98,
         "ent_coef": 0.001,
         "eval_interval": 2_000_000,
     }

@@ -42,7 +42,7 @@ class Walk(Skill[Gait]):
         "update_epochs": 5,
         "learning_rate": 2e-3,
         "desired_kl": 0.1,
-        "gamma": 0.98,
+        "gamma": 0.97,  # at 0.98 the forward speed is learned much later
         "gae_lambda": 0.92,
         "vf_clip_coef": 0.5,
         "ent_coef": 0.003,
