@@ -25,7 +25,7 @@ def copy(name, old="", new=""):
 
 
 def test_a_copy_with_another_activation_is_never_run_through_the_stock_network(ppomux, refusal):
-    copy("mine.py", "nn.ELU()", "nn.Tanh()")
+    copy("mine.py", "nn.ELU(inplace=True)", "nn.Tanh()")
     with running([sys.executable, "mine.py", *TOY.split()]) as process:
         assert process.wait() == 0
     for command in ("eval run", "play run --video x.gif", "export run", "train --resume run"):
@@ -74,7 +74,7 @@ def test_a_stock_run_stays_stock_after_an_upgrade_but_not_if_its_network_was_edi
     assert door.train(resume="run", total_timesteps=96).step == door.load("run").step == 96
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.nn, "ELU", torch.nn.Tanh)
+        patch.setattr(torch.nn, "ELU", lambda inplace: torch.nn.Tanh())
         assert "computes something else" in refusal("export run")
         assert "computes something else" in refusal("train --resume run")
 
