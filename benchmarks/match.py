@@ -158,7 +158,7 @@ def goals(options: Options) -> None:
     if options.gif and scored:
         from benchmarks.replay import draw
 
-        draw(scored[0][1], options.gif)
+        draw(scored[0][1], GOAL_LINE, options.gif)
 
 
 def half() -> None:

@@ -12,14 +12,14 @@ from ppomux.envs.robocup.camera import scenery
 from ppomux.envs.robocup.t1 import BALL_TO_SI, CYCLE, WIRE_TO_SI, Percept
 
 CYCLES, STRIDE = 400, 4
-GOAL_LINE, HALF_GOAL, GOAL_HEIGHT = 27.5, 1.83, 1.83
+HALF_GOAL, GOAL_HEIGHT = 1.83, 1.83
 
 
-def draw(messages: list[bytes], path: Path) -> None:
+def draw(messages: list[bytes], goal_line: float, path: Path) -> None:
     rows = [codec.parse_percept(text) + codec.parse_ball(text + codec.TRUE_BALL + b"0 0 0 0 0 0") for text in messages]
     percept = Percept(np.array(rows) * np.concatenate([WIRE_TO_SI, BALL_TO_SI]))
     balls = percept.seen_ball()[np.maximum.accumulate(np.arange(len(rows)) * percept.sees_ball)]
-    line = np.copysign(GOAL_LINE, balls[-1, 0])
+    line = np.copysign(goal_line, balls[-1, 0])
     spec = scenery(ball=True)
     corners = [(line, y, z) for y, z in np.array([(-1, 0), (-1, 1), (1, 1), (1, 0)]) * (HALF_GOAL, GOAL_HEIGHT)]
     for ends in [*pairwise(corners), ((line, -18, -0.03), (line, 18, -0.03))]:

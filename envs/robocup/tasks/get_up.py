@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ppomux.envs.robocup.controller import Controller, unchanged
-from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, LEGS, Percept, turned
 from ppomux.envs.robocup.tasks.interlude import AFTER, BEFORE, DURING, Interlude
@@ -27,12 +26,12 @@ STANDING = MatchWalkController.nominal_pose[LEFT]
 
 # A motion is POSES rows of a pose and the cycles that it takes, each as a share of its range.
 POSES = 4
-LOW = np.array([-3.31, -1.74, -2.27, -2.44, *leg(-1.8, -0.2, -1, 0, -0.87, -0.44), 6])
-HIGH = np.array([1.22, 1.57, 2.27, 0, *leg(1.57, 1.57, 1, 2.34, 0.35, 0.44), 30])
+LOW = np.array([-3.31, -1.74, -2.27, -2.44, *leg(-1.8, -0.2, -1, 0, -0.87, -0.44), 11])  # any quicker is brittle
+HIGH = np.array([1.22, 1.57, 2.27, 0, *leg(1.57, 1.57, 1, 2.34, 0.35, 0.44), 21])
 _SPLIT = [-0.8, -1, 0, -0.8, *leg(-0.6, 1.1, 0.8, 2, -0.4, -0.2), 16]  # the legs spread, and folded under the body
 _SQUAT = [-1, -1.2, 0, -0.4, *leg(-1.1, 0.5, 0.5, 1.8, -0.7, -0.2), 16]
 FIRST_GUESS = np.tile((np.array([_SPLIT] * (POSES - 1) + [_SQUAT]) - LOW) / (HIGH - LOW), (2, 1, 1))  # back, front
-RISE_CYCLES, SETTLE_CYCLES = 18, 25  # from the last pose to standing, and from then until it would try again
+RISE_CYCLES, SETTLE_CYCLES = 18, 25  # from the last pose to standing, and on until it is done or tries again
 CALM_CYCLES = 3
 FOLLOW = 0.3  # the share of the way that the correction moves towards the action in a cycle
 
@@ -41,7 +40,7 @@ class Rising(NamedTuple):
     calm: Any  # cycles that it has lain still
     clock: Any  # cycles into the motion; 0 while it waits
     front: Any  # 1 if it starts on its front
-    up: Any  # 1 if it stands
+    up: Any  # 1 if it stands still enough for the walk
     correction: Any
 
 
@@ -66,7 +65,7 @@ class GetUpController(Controller[Rising]):
     motions = FIRST_GUESS[None]  # for all robots, or for each
 
     def sense(self, state: Rising, percept: Percept, command: np.ndarray) -> Rising:
-        up = stands(percept)[:, None]
+        up = (stands(percept) & (percept.gravity[:, 2] < -0.985) & (squares(percept.gyro) < 1))[:, None]
         failed = (self.progress(state)[:, -1:] >= 1) & (percept.height[:, None] < 0.45)
         waiting = (state.clock == 0) | failed
         still = (percept.height < 0.3) & (squares(percept.gyro) < 1) & (np.abs(percept.gravity[:, 0]) > 0.8)
@@ -100,7 +99,7 @@ class GetUpController(Controller[Rising]):
         return state._replace(correction=correction), self.nominal_pose + (pose - STANDING) @ BOTH_SIDES
 
     def done(self, state: Rising) -> np.ndarray:
-        return (state.up > 0) & ((state.clock == 0) | (self.progress(state)[:, POSES : POSES + 1] >= 1))
+        return (state.up > 0) & ((state.clock == 0) | (self.progress(state)[:, -1:] >= 1))
 
     def progress(self, state: Rising) -> np.ndarray:
         """From 0 to 1 through each pose, the rise and the settling."""
@@ -145,17 +144,20 @@ GENERATIONS, POPULATION = 160, 30
 
 
 class GetUp(Interlude[Rising]):
-    """The walk is pushed over in any direction. Half the time it hands over at once, else after a second's flailing."""
+    """The walk is pushed over in any direction. Half the time it hands over at once, else after a second's flailing.
+
+    It has no draft physics: a motion from the front that was learned on a draft often failed on the exact model.
+    """
 
     controller_class = GetUpController
     _controller: GetUpController
     searched = "motion"
     enough_starts = 200
     max_episode_steps = 700
-    draft_physics = Draft()
     eval_trials = Trials("get_up", TRIALS)
     defaults: ClassVar = MatchWalk.defaults | {
         "total_timesteps": 1_500_000,
+        "num_envs": 2 * POPULATION,  # a generation of the search
         "gamma": 0.99,
         "gae_lambda": 0.95,
         "init_log_std": -0.7,
@@ -167,7 +169,7 @@ class GetUp(Interlude[Rising]):
         "off_feet": -0.15,
         "soles": 0.04,
         "steady": 0.1,
-        "time": -0.03,
+        "time": -0.01,
         "correction": -0.002,
     }
 
@@ -209,7 +211,8 @@ class GetUp(Interlude[Rising]):
         self.walker.commands[env] = rng.uniform(MODERATE_LOW, MODERATE_HIGH)
         start = super().start_scene(env, beam, options)
         self._patience[env] = 0 if self.from_memory[env] or rng.random() < 0.5 else 50
-        return start
+        build = Change(payload=rng.uniform(-0.5, 0.5), friction=rng.uniform(0.9, 1.1))
+        return start | build if self.in_training and "motion" not in options else start
 
     def choose_start(self, env: int, options: dict[str, Any]) -> int:
         if "fall" not in options:
@@ -241,6 +244,7 @@ class GetUp(Interlude[Rising]):
         progress = self._controller.progress(state)
         self._keep_time(ids, percept, state)
         unsteady = 4 * squares(self.velocity[ids]) + 0.3 * squares(percept.gyro) + 10 * squares(percept.gravity[:, :2])
+        unsteady += 2 * squares((percept.angles - self.nominal_pose)[:, LEGS])  # the walk cannot start from a straddle
         terms = balance(percept) | {"height": np.minimum(percept.height / 0.64, 1), "steady": up / (1 + unsteady)}
         rising = progress[:, POSES - 1] >= 1  # only where the motion leads counts, and not how it gets there
         terms = {name: term * rising for name, term in terms.items()}

@@ -166,9 +166,9 @@ class Kick(Interlude[Kicking]):
     )
     eval_trials = Trials("kick", TRIALS)
     defaults: ClassVar = MatchWalk.defaults | {
-        "total_timesteps": 4_000_000,
+        "total_timesteps": 5_000_000,
         "gamma": 0.99,
-        "eval_interval": 2_000_000,
+        "eval_interval": 1_000_000,
         "eval_episodes": 20,
     }
     weights = {  # noqa: RUF012

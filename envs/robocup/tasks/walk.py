@@ -18,6 +18,9 @@ from ppomux.envs.trials import Trials
 COMMAND_STEPS = 150  # between two random commands
 MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of the trials
 ZERO_CHANCE = (0.25, 0.4, 0.4)  # of each part of a random command, so that pure ones get practice
+# Uniform commands leave it stuck near 1 m/s. So once it stays up, it practises the two ends of its range.
+PRACTICE_FROM, PRACTICE_CHANCE = 0.35, 0.3
+PRACTICE = [(1.2, 1.6), (1.2, 1.6), (-0.6, -0.3)]  # m/s
 
 TOLERANCE = np.array([0.5, 0.25, 0.6])  # the error in each speed at which its reward has fallen to 1/e
 TORSO_HEIGHT = 0.65  # metres
@@ -35,14 +38,14 @@ class Walk(Skill[Gait]):
     draft_physics = Draft(rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot"), substeps=2)
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
     defaults: ClassVar = {
-        "total_timesteps": 2_500_000,
+        "total_timesteps": 1_500_000,
         "num_envs": 20,
         "num_steps": 128,
         "num_minibatches": 4,
         "update_epochs": 5,
         "learning_rate": 2e-3,
-        "desired_kl": 0.1,
-        "gamma": 0.97,  # at 0.98 the forward speed is learned much later
+        "desired_kl": 0.07,
+        "gamma": 0.95,  # looking further ahead, it fears falls so much that it learns its speeds late
         "gae_lambda": 0.92,
         "vf_clip_coef": 0.5,
         "ent_coef": 0.003,
@@ -125,6 +128,8 @@ class Walk(Skill[Gait]):
         if self._in_trials[env] if self.moderate is None else self.moderate:
             return rng.uniform(MODERATE_LOW, MODERATE_HIGH) * (rng.random(3) > ZERO_CHANCE)
         command = rng.uniform(COMMAND_LOW, COMMAND_HIGH) * (rng.random(3) > ZERO_CHANCE)
+        if PRACTICE_FROM < self.training_progress < 1 and rng.random() < PRACTICE_CHANCE:
+            command[0] = rng.uniform(*rng.choice(PRACTICE))
         command[1:] *= np.clip(1.25 - 0.7 * command[0], 0.25, 1)  # no sharp turns at a run
         return command
 
