@@ -57,6 +57,7 @@ class World:
     def __init__(self, team: str) -> None:
         self.team = team
         self.ball, self.ball_speed, self.unseen = 0j, 0.0, np.inf  # and seconds since it was last seen
+        self.ball_side = 1.0  # 1 if that was on the left, and −1 on the right
 
     def update(self, percept: str) -> None:
         self.sensors = np.array(" ".join(re.findall(r"\((?:q|p|rt|a|ax|vx) ([^()]+)\)", percept)).split(), float)
@@ -74,7 +75,7 @@ class World:
             head = rotation(2, self.sensors[13]) @ rotation(1, self.sensors[15])
             ball = self.place + complex(*(torso @ (head @ np.add(ray, (0.05, 0, 0.12)) + (0.0625, 0, 0.305)))[:2])
             self.ball_speed += 0.3 * (abs(ball - self.ball) / self.unseen - self.ball_speed)
-            self.ball, self.unseen = ball, 0.0
+            self.ball, self.unseen, self.ball_side = ball, 0.0, np.copysign(1, azimuth)
 
     def from_me(self, place: complex) -> complex:
         """Forward + i · left."""
@@ -102,8 +103,8 @@ def plan(world: World) -> tuple[tuple[float, float, float], bool]:
     ball = world.from_me(world.ball)
     if not world.playing:
         return (0, 0, 0), False
-    if world.unseen > 2.5:
-        return (0, 0, np.copysign(1, ball.imag)), False
+    if world.unseen > 1:
+        return (0, 0, world.ball_side), False
 
     # A shot that may pass the posts gives the ball away. Then it dribbles towards a better place.
     shot = world.goal - world.ball

@@ -33,6 +33,7 @@ _SQUAT = [-1, -1.2, 0, -0.4, *leg(-1.1, 0.5, 0.5, 1.8, -0.7, -0.2), 16]
 FIRST_GUESS = np.tile((np.array([_SPLIT] * (POSES - 1) + [_SQUAT]) - LOW) / (HIGH - LOW), (2, 1, 1))  # back, front
 RISE_CYCLES, SETTLE_CYCLES = 18, 25  # from the last pose to standing, and on until it is done or tries again
 CALM_CYCLES = 3
+STRADDLE = np.array([0, 0, 0, 0.4, *leg(0.25, 0.8, 0, -0.5)])  # added to STANDING, it rolls a robot off its side
 FOLLOW = 0.3  # the share of the way that the correction moves towards the action in a cycle
 
 
@@ -40,6 +41,7 @@ class Rising(NamedTuple):
     calm: Any  # cycles that it has lain still
     clock: Any  # cycles into the motion; 0 while it waits
     front: Any  # 1 if it starts on its front
+    aside: Any  # 1 while it lies on its side
     up: Any  # 1 if it stands still enough for the walk
     correction: Any
 
@@ -47,7 +49,7 @@ class Rising(NamedTuple):
 class GetUpController(Controller[Rising]):
     """It waits until the robot lies still, plays a motion, and tries again if that has failed. It takes no command."""
 
-    state_widths = Rising(calm=1, clock=1, front=1, up=1, correction=10)
+    state_widths = Rising(calm=1, clock=1, front=1, aside=1, up=1, correction=10)
     observation: ClassVar = {
         "gravity": unchanged(3),
         "gyro": unchanged(3),
@@ -69,11 +71,13 @@ class GetUpController(Controller[Rising]):
         failed = (self.progress(state)[:, -1:] >= 1) & (percept.height[:, None] < 0.45)
         waiting = (state.clock == 0) | failed
         still = (percept.height < 0.3) & (squares(percept.gyro) < 1) & (np.abs(percept.gravity[:, 0]) > 0.8)
+        aside = (percept.height < 0.3) & (np.abs(percept.gravity[:, 1]) > 0.55)
         ready = np.abs(percept.angles - self.nominal_pose)[:, LEGS].max(axis=1) < 0.3
         return Rising(
             calm=np.where(still[:, None] & waiting, state.calm + np.where(ready, 1.0, 0.2)[:, None], 0.0),
             clock=np.where(waiting, 1.0 * (state.calm >= CALM_CYCLES), state.clock + 1),
             front=np.where(waiting, 1.0 * (percept.gravity[:, :1] > 0), state.front),
+            aside=1.0 * (waiting & aside[:, None]),
             up=1.0 * up,
             correction=np.where(waiting, 0.0, state.correction),
         )
@@ -94,7 +98,7 @@ class GetUpController(Controller[Rising]):
         correction = (state.correction + FOLLOW * (action - state.correction)) * (state.clock > 0)
         poses, blend = self._motion(state)[:, :, :-1], np.minimum(1.5 * self.progress(state), 1)  # move, then hold
         blend = np.concatenate([blend[:, :POSES], self.progress(state)[:, POSES:-1]], axis=1)
-        pose = ((blend[:, :-1] - blend[:, 1:])[:, :, None] * (poses - STANDING)).sum(axis=1)
+        pose = ((blend[:, :-1] - blend[:, 1:])[:, :, None] * (poses - STANDING)).sum(axis=1) + state.aside * STRADDLE
         pose = np.clip(STANDING + pose + self.action_scale * correction, LOW[:-1], HIGH[:-1])
         return state._replace(correction=correction), self.nominal_pose + (pose - STANDING) @ BOTH_SIDES
 
@@ -152,11 +156,11 @@ class GetUp(Interlude[Rising]):
     controller_class = GetUpController
     _controller: GetUpController
     searched = "motion"
-    enough_starts = 200
+    enough_starts = 500
     max_episode_steps = 700
     eval_trials = Trials("get_up", TRIALS)
     defaults: ClassVar = MatchWalk.defaults | {
-        "total_timesteps": 1_500_000,
+        "total_timesteps": 2_500_000,
         "num_envs": 2 * POPULATION,  # a generation of the search
         "gamma": 0.99,
         "gae_lambda": 0.95,

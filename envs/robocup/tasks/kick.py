@@ -154,7 +154,9 @@ TRIALS = [
 APPROACH_LOW, APPROACH_HIGH = (-0.1, -0.25, -0.6), (0.6, 0.25, 0.6)  # the walk's commands before a kick
 MARGIN = np.array([0.02, 0.02, 0])  # the ball is placed a few cycles ahead of time, and so a little more widely
 WALK_ON_STEPS = 150  # at least; a whole episode also waits for the ball to stop
-ENOUGH_SPEED = 9.0  # m/s
+ENOUGH_SPEED = 8.5  # m/s
+# Spin bends the ball's path: 1 rad/s about the aim, and about the vertical, acts like these m/s across the aim.
+SWERVE = np.array([0.44, 0.13])
 
 
 class Kick(Interlude[Kicking]):
@@ -166,13 +168,14 @@ class Kick(Interlude[Kicking]):
     )
     eval_trials = Trials("kick", TRIALS)
     defaults: ClassVar = MatchWalk.defaults | {
-        "total_timesteps": 5_000_000,
+        "total_timesteps": 4_000_000,
         "gamma": 0.99,
         "eval_interval": 1_000_000,
         "eval_episodes": 20,
     }
     weights = {  # noqa: RUF012
         "shot": 1.0,
+        "straight": 0.6,
         "placement": 1.0,
         "recovery": 3.0,
         "fall": -3.0,
@@ -189,13 +192,13 @@ class Kick(Interlude[Kicking]):
         self._due = np.zeros(num_envs, int)  # the step at which the kick begins
         self._setups = np.zeros((num_envs, 3))  # the ball and the aim that it is to have then
         self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # by vision; truly, at the start and now
-        self._aims, self._best, self._speeds, self._action_change = np.zeros((4, num_envs))
+        self._aims, self._best, self._speeds, self._swerve, self._action_change = np.zeros((5, num_envs))
         self._fell = np.zeros(num_envs, bool)
 
     def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
         start, rng = super().start_scene(env, beam, options), self.rngs[env]
         self._setups[env], self._seen[env] = rng.uniform(NEAREST - MARGIN, FARTHEST + MARGIN), np.nan
-        self._best[env] = self._speeds[env] = 0
+        self._best[env] = self._speeds[env] = self._swerve[env] = 0
         self._due[env] = 0 if self.from_memory[env] else rng.integers(60, 140)
         if self.from_memory[env]:
             w, _, _, z = start.quaternion
@@ -238,7 +241,10 @@ class Kick(Interlude[Kicking]):
         gain, done = np.maximum(useful - self._best[ids], 0), step > STEPS[-1]
         self._best[ids] += gain
         self._fell[ids], self._ball[ids] = fell, ball[:, :2]
-        self._speeds[ids] = np.maximum(self._speeds[ids], np.hypot(along, across))
+        speed, spin = np.hypot(along, across), np.c_[turned(ball[:, 6], ball[:, 7], -self._aims[ids])[0], ball[:, 8]]
+        swerve = (np.abs(across) + np.abs(spin @ SWERVE)) / (speed + 0.01)  # radians, by the time that it stops
+        self._swerve[ids] = np.where(speed > self._speeds[ids], swerve, self._swerve[ids])
+        self._speeds[ids] = np.maximum(self._speeds[ids], speed)
 
         clock = (tick - 1 + STEP_CYCLES * state.right[:, 0]) % (2 * STEP_CYCLES)
         terms = footwork(percept, clock, STEP_CYCLES) | posture(percept)
@@ -247,6 +253,7 @@ class Kick(Interlude[Kicking]):
         )
         terms |= {
             "shot": gain,
+            "straight": done * self._best[ids] * np.exp(-self._swerve[ids] / 0.12),
             "placement": ((step == 0) & (tick == 0)) * np.exp(-squares(way_to_go(state)) / 0.03),
             "recovery": done * ~fell / (1 + unsteady),
             "fall": 1.0 * fell,
@@ -259,13 +266,13 @@ class Kick(Interlude[Kicking]):
 
     def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         walked_on = (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
-        return walked_on & (squares(percept.true_ball[:, 3:]) < 0.05**2)
+        return walked_on & (squares(percept.true_ball[:, 3:6]) < 0.05**2)
 
     def critic_inputs(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         """Whether the ball has been hit, and how well."""
         ball = percept.true_ball
         speeds = turned(ball[:, 3], ball[:, 4], -self._aims[ids])
-        return np.stack([*speeds, self._best[ids], self.stage[ids]], axis=1)
+        return np.stack([*speeds, self._best[ids], self._swerve[ids].clip(0, 1), self.stage[ids]], axis=1)
 
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
         x, y = self._ball[env] - self._lay_at[env]
