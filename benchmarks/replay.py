@@ -16,7 +16,7 @@ HALF_GOAL, GOAL_HEIGHT = 1.83, 1.83
 
 
 def draw(messages: list[bytes], goal_line: float, path: Path) -> None:
-    rows = [codec.parse_percept(text) + codec.parse_ball(text + codec.TRUE_BALL + b"0 " * 9) for text in messages]
+    rows = [codec.parse_percept(text) + codec.parse_ball(text + codec.TRUE_BALL + b"0 0 0 0 0 0") for text in messages]
     percept = Percept(np.array(rows) * np.concatenate([WIRE_TO_SI, BALL_TO_SI]))
     balls = percept.seen_ball()[np.maximum.accumulate(np.arange(len(rows)) * percept.sees_ball)]
     line = np.copysign(goal_line, balls[-1, 0])

@@ -21,7 +21,7 @@ import onnxruntime
 SKILLS = Path(__file__).resolve().parent.parent / "runs" / "pretrained" / "skills"
 CYCLE = 0.02  # seconds
 GOAL_LINE, HALF_GOAL = 27.5, 1.83  # metres
-KICK_RANGE, KICK_ERROR = 17.0, 0.06  # metres, and radians that a shot may be off
+KICK_RANGE, KICK_ERROR = 22.0, 0.06  # metres, and radians that a shot may be off
 
 
 class Skill:

@@ -5,7 +5,7 @@ Each begins with a mark of 8 bytes, which no text does. Numbers are little-endia
     step      STEP, kp and kd of each motor, the 23 target angles, and perhaps a `Change` as JSON
     reset     RESET, the gains, the beam's three values, how many cycles beam, how many there are, each one's targets,
               the model as JSON, a line feed, and perhaps a `Change`. It has one answer, that to its last cycle
-    percept   PERCEPT, the 59 sensor values, and 12 of the ball if the model has one
+    percept   PERCEPT, the 59 sensor values, and 9 of the ball if the model has one
 """
 
 import dataclasses

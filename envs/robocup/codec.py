@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from ppomux.envs.robocup.t1 import BALL_TO_SI, JOINT_SENSORS, MOTORS
+from ppomux.envs.robocup.t1 import JOINT_SENSORS, MOTORS
 from ppomux.net.errors import ProtocolError
 
 MAX_FRAME = 1 << 16  # a percept is about 1 KB
@@ -39,11 +39,11 @@ def parse_percept(message: bytes) -> list[float]:
 
 
 def parse_ball(message: bytes) -> list[float]:
-    """What vision reports of the ball, or zeros, and then its true position, velocity and spin."""
+    """What vision reports of the ball, or zeros, and then its true position and velocity."""
     seen = _SEEN_BALL.search(message)
     words = [*(seen[1].split() if seen else "000"), *message.partition(TRUE_BALL)[2].rstrip(b")").split()]
     try:
-        if len(words) == len(BALL_TO_SI) and np.isfinite(values := list(map(float, words))).all():
+        if len(words) == 9 and np.isfinite(values := list(map(float, words))).all():
             return values
     except ValueError:
         pass

@@ -20,9 +20,9 @@ LEGS = slice(11, 23)  # left then right: hip pitch, hip roll, hip yaw, knee, ank
 TORSO_VALUES = 13
 SENSOR_VALUES = TORSO_VALUES + 2 * JOINTS
 WIRE_TO_SI = np.concatenate([np.ones(7), np.full(3, np.pi / 180), np.ones(3), np.full(2 * JOINTS, np.pi / 180)])
-# A task with a ball gets what vision reports of it too, and then its true position, velocity and spin.
-SIGHT, TRUTH = slice(SENSOR_VALUES, SENSOR_VALUES + 3), slice(SENSOR_VALUES + 3, SENSOR_VALUES + 12)
-BALL_TO_SI = np.array([1, np.pi / 180, np.pi / 180, *[1] * 9])
+# A task with a ball gets what vision reports of it too, and then its true position and velocity.
+SIGHT, TRUTH = slice(SENSOR_VALUES, SENSOR_VALUES + 3), slice(SENSOR_VALUES + 3, SENSOR_VALUES + 9)
+BALL_TO_SI = np.array([1, np.pi / 180, np.pi / 180, *[1] * 6])
 FIELD_OF_VIEW = 60  # degrees from the camera's axis, both ways
 
 # Each row of the rotation matrix is a quadratic form of the quaternion (w, x, y, z). One product with this table
@@ -91,7 +91,7 @@ class Percept:
 
     @property
     def true_ball(self) -> np.ndarray:
-        """Its position, velocity and spin on the field, [robots, 9]. No agent has them in a match."""
+        """Its position and velocity on the field, [robots, 6]. No agent has them in a match."""
         if self.values.shape[1] < TRUTH.stop:
             raise PpomuxError("true_ball is for the rewards and the critic of a task with has_ball, never for observe")
         return self.values[:, TRUTH]

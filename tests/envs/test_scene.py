@@ -101,14 +101,6 @@ def test_a_ball_out_of_view_is_absent(both):
         assert not played(env, np.zeros((4, 23)), start=STANDING | Change(ball_position=(3, 5, 0.11))).ball.any()
 
 
-def test_a_rolling_ball_spins_about_the_fields_axes_however_it_has_turned(both):
-    start = STANDING | Change(ball_position=(6, 6, 0.11), ball_velocity=(1, 0, 0))
-    for env in both:
-        rolled = played(env, np.zeros((70, 23)), start=start, changes={12: Change(ball_velocity=(0, 2, 0))})
-        vx, vy, _, *spin = rolled.true_ball[-1, 3:]
-        assert vy > 0.7 and spin == pytest.approx([-vy / 0.11, vx / 0.11, 0], abs=1.5)  # it still slips a little
-
-
 def test_starts_pushes_moves_and_builds_agree_with_the_official_server(both):
     start = STANDING | Change(velocity=(0.2, 0, 0), spin=(0, 0, 1), speeds=np.full(23, 0.5), mass=1.2, payload=3)
     changes = {

@@ -3,6 +3,7 @@
 import base64
 from typing import Any
 
+import numpy as np
 from rcsssmj.games.soccer.server.soccer_action_parser import SoccerActionParser
 from rcsssmj.games.soccer.sim.soccer_referee import SoccerReferee
 from rcsssmj.games.soccer.sim.soccer_sim import SoccerSimulation
@@ -58,7 +59,7 @@ class _Later(SimAction):
 
 
 class SceneEncoder(DefaultPerceptionEncoder):
-    """It ends each percept with the ball's true position, velocity and spin."""
+    """It ends each percept with the ball's true position and velocity."""
 
     def __init__(self, simulation: SoccerSimulation) -> None:
         super().__init__()
@@ -66,5 +67,5 @@ class SceneEncoder(DefaultPerceptionEncoder):
 
     def encode(self, perceptions: Any) -> Any:
         ball = self._simulation.mj_data.joint("ball-root")
-        numbers = " ".join(map(repr, staging.ball_state(ball.qpos, ball.qvel).tolist()))
+        numbers = " ".join(map(repr, np.concatenate([ball.qpos[:3], ball.qvel[:3]]).tolist()))
         return b"%s%s%s))" % (super().encode(perceptions), codec.TRUE_BALL, numbers.encode())

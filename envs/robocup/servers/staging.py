@@ -33,13 +33,6 @@ def move_ball(change: Change, pose: np.ndarray, motion: np.ndarray) -> None:
         motion[:3] = change.ball_velocity
 
 
-def ball_state(pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
-    """Its position, velocity and spin on the field. MuJoCo keeps the spin in the ball's own axes."""
-    state = np.concatenate([pose[:3], motion])
-    mujoco.mju_rotVecQuat(state[6:], motion[3:], pose[3:])
-    return state
-
-
 Build = tuple[float, float, float]  # a robot's mass factor, payload and friction
 
 

@@ -23,6 +23,7 @@ NEAREST, FARTHEST = np.array([0.45, -0.2, -np.radians(20)]), np.array([0.65, 0.2
 STEPS = np.arange(-3, 3)  # by their numbers; the kick itself is step 0
 STEP_CYCLES, KICK_CYCLES = MatchWalkController.step_cycles, 18
 SWEET_SPOT = 0.32, 0.1  # of the ball when the left leg's swing begins, along the aim and to its left
+BEND = np.radians(8)  # at most, over a shot's whole length
 LONGEST_STEP = np.array([0.2, 0.08, 0.2])
 
 # The swing: draw the leg back, bring the knee forward, snap it straight, and put the foot down again.
@@ -41,7 +42,7 @@ class Kicking(NamedTuple):
     step: Any
     tick: Any  # cycles into the step
     right: Any  # 1 while the right leg swings
-    shot: Any  # the ball's x and y and the aim on the field, from the first command
+    shot: Any  # the ball's x and y and the direction to kick it in, on the field, from the first command
     ahead: Any  # those three from the robot now, until the ball is kicked
     position: Any
     velocity: Any  # forward, sideways, up
@@ -78,7 +79,7 @@ class KickController(Controller[Kicking]):
             step=np.where(right == (command[:, 1:2] < 0), -2.0, -3.0),  # the leg on the ball's side gets step 0
             tick=clock % STEP_CYCLES,
             right=1.0 * right,
-            shot=np.concatenate([place + _turn(command, heading), heading + command[:, 2:]], axis=1),
+            shot=np.concatenate([place + _turn(command, heading), launch(heading + command[:, 2:])], axis=1),
             position=percept.position,
         )
         state = self.unpack(np.where(state.started > 0, self.pack(state), self.pack(first)))
@@ -126,6 +127,11 @@ class KickController(Controller[Kicking]):
         return state.step > STEPS[-1]
 
 
+def launch(aim: np.ndarray) -> np.ndarray:
+    """The direction on the field in which a ball must start. The server's friction bends it towards a diagonal."""
+    return aim - BEND * np.sin(4 * aim)
+
+
 def way_to_go(state: Kicking) -> np.ndarray:
     """Forward, sideways and turn, to where the ball is in the sweet spot of the kicking leg."""
     aim, side = state.ahead[:, 2:], 1 - 2 * ((state.right - state.step + 100) % 2)
@@ -154,9 +160,7 @@ TRIALS = [
 APPROACH_LOW, APPROACH_HIGH = (-0.1, -0.25, -0.6), (0.6, 0.25, 0.6)  # the walk's commands before a kick
 MARGIN = np.array([0.02, 0.02, 0])  # the ball is placed a few cycles ahead of time, and so a little more widely
 WALK_ON_STEPS = 150  # at least; a whole episode also waits for the ball to stop
-ENOUGH_SPEED = 8.5  # m/s
-# Spin bends the ball's path: 1 rad/s about the aim, and about the vertical, acts like these m/s across the aim.
-SWERVE = np.array([0.44, 0.13])
+ENOUGH_SPEED = 9.0  # m/s
 
 
 class Kick(Interlude[Kicking]):
@@ -168,14 +172,13 @@ class Kick(Interlude[Kicking]):
     )
     eval_trials = Trials("kick", TRIALS)
     defaults: ClassVar = MatchWalk.defaults | {
-        "total_timesteps": 4_000_000,
+        "total_timesteps": 3_000_000,
         "gamma": 0.99,
         "eval_interval": 1_000_000,
         "eval_episodes": 20,
     }
     weights = {  # noqa: RUF012
         "shot": 1.0,
-        "straight": 0.6,
         "placement": 1.0,
         "recovery": 3.0,
         "fall": -3.0,
@@ -192,13 +195,13 @@ class Kick(Interlude[Kicking]):
         self._due = np.zeros(num_envs, int)  # the step at which the kick begins
         self._setups = np.zeros((num_envs, 3))  # the ball and the aim that it is to have then
         self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # by vision; truly, at the start and now
-        self._aims, self._best, self._speeds, self._swerve, self._action_change = np.zeros((5, num_envs))
+        self._aims, self._best, self._speeds, self._action_change = np.zeros((4, num_envs))
         self._fell = np.zeros(num_envs, bool)
 
     def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
         start, rng = super().start_scene(env, beam, options), self.rngs[env]
         self._setups[env], self._seen[env] = rng.uniform(NEAREST - MARGIN, FARTHEST + MARGIN), np.nan
-        self._best[env] = self._speeds[env] = self._swerve[env] = 0
+        self._best[env] = self._speeds[env] = 0
         self._due[env] = 0 if self.from_memory[env] else rng.integers(60, 140)
         if self.from_memory[env]:
             w, _, _, z = start.quaternion
@@ -236,15 +239,12 @@ class Kick(Interlude[Kicking]):
     def judge(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
         state, ball = self.state_of(ids), percept.true_ball
         step, tick, fell = state.step[:, 0], state.tick[:, 0], fallen(percept)
-        along, across = turned(ball[:, 3], ball[:, 4], -self._aims[ids])
+        along, across = turned(ball[:, 3], ball[:, 4], -launch(self._aims[ids]))
         useful = (np.minimum(along, ENOUGH_SPEED) - 3 * np.abs(across)) * (self.stage[ids] == DURING) * (step >= 0)
         gain, done = np.maximum(useful - self._best[ids], 0), step > STEPS[-1]
         self._best[ids] += gain
         self._fell[ids], self._ball[ids] = fell, ball[:, :2]
-        speed, spin = np.hypot(along, across), np.c_[turned(ball[:, 6], ball[:, 7], -self._aims[ids])[0], ball[:, 8]]
-        swerve = (np.abs(across) + np.abs(spin @ SWERVE)) / (speed + 0.01)  # radians, by the time that it stops
-        self._swerve[ids] = np.where(speed > self._speeds[ids], swerve, self._swerve[ids])
-        self._speeds[ids] = np.maximum(self._speeds[ids], speed)
+        self._speeds[ids] = np.maximum(self._speeds[ids], np.hypot(along, across))
 
         clock = (tick - 1 + STEP_CYCLES * state.right[:, 0]) % (2 * STEP_CYCLES)
         terms = footwork(percept, clock, STEP_CYCLES) | posture(percept)
@@ -253,7 +253,6 @@ class Kick(Interlude[Kicking]):
         )
         terms |= {
             "shot": gain,
-            "straight": done * self._best[ids] * np.exp(-self._swerve[ids] / 0.12),
             "placement": ((step == 0) & (tick == 0)) * np.exp(-squares(way_to_go(state)) / 0.03),
             "recovery": done * ~fell / (1 + unsteady),
             "fall": 1.0 * fell,
@@ -266,17 +265,17 @@ class Kick(Interlude[Kicking]):
 
     def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         walked_on = (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
-        return walked_on & (squares(percept.true_ball[:, 3:6]) < 0.05**2)
+        return walked_on & (squares(percept.true_ball[:, 3:]) < 0.05**2)
 
     def critic_inputs(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         """Whether the ball has been hit, and how well."""
         ball = percept.true_ball
-        speeds = turned(ball[:, 3], ball[:, 4], -self._aims[ids])
-        return np.stack([*speeds, self._best[ids], self._swerve[ids].clip(0, 1), self.stage[ids]], axis=1)
+        speeds = turned(ball[:, 3], ball[:, 4], -launch(self._aims[ids]))
+        return np.stack([*speeds, self._best[ids], self.stage[ids]], axis=1)
 
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
         x, y = self._ball[env] - self._lay_at[env]
-        along, across = turned(x, y, -self._aims[env])
+        along, across = turned(x, y, -(launch(self._aims[env]) if self.in_training else self._aims[env]))
         figures = {
             "fell": self._fell[env],
             "speed": self._speeds[env],

@@ -95,7 +95,7 @@ class World:
         if self.physics.has_ball:
             self._looks = not self._looks  # vision comes in every second cycle
             seen = self.physics.see() if self._looks else (0, 0, 0)
-            self.sensed = np.concatenate([self.sensed, seen, staging.ball_state(self._ball_pose, self._ball_motion)])
+            self.sensed = np.concatenate([self.sensed, seen, self._ball_pose[:3], self._ball_motion[:3]])
 
     def _recall(self, reset: Reset) -> int:
         """Skip the cycles that this reset has in common with the last one on this model. Return how many.
