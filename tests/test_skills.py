@@ -19,14 +19,14 @@ from ppomux.algos.support import checkpoint
 from ppomux.envs import layers
 from ppomux.envs.literals import parse_pairs
 from ppomux.envs.robocup.codec import parse_percept
-from ppomux.envs.robocup.servers.model import robot_on_plane
+from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.tasks import get_up, kick
 from ppomux.envs.robocup.tasks.interlude import AFTER, DURING, SHIPPED_WALK
 from ppomux.net.framing import frame
 from tests.helpers import PRETRAINED, ROOT, Client, docs_code, stock_server
 
-RUNS = {"walk": "t1_walk_v1.pt"}
+RUNS = {"walk": "t1_walk_v1.pt", "kick": "t1_kick.pt", "get_up": "t1_get_up.pt"}
 TINY = {"num_envs": 4, "num_steps": 16, "num_minibatches": 2, "eval_interval": 0, "hidden": 8}
 
 
@@ -35,7 +35,7 @@ def make(skill, count=1, **options):
     return door.make(args["env_id"], count, env_kwargs=parse_pairs(args["env_kwargs"], ""), **options)
 
 
-@pytest.mark.parametrize(("skill", "server"), [("walk", "fast")])
+@pytest.mark.parametrize(("skill", "server"), [("walk", "fast"), ("kick", "official"), ("get_up", "official")])
 def test_a_shipped_skill_passes_its_table(skill, server, ppomux):
     flags = f"--server {server} --episodes 5 --num-envs {2 if server == 'official' else 10} --json"
     rows = json.loads(ppomux(f"eval {PRETRAINED / RUNS[skill]} {flags}"))[skill]
@@ -91,6 +91,16 @@ def test_a_kick_starts_at_any_phase_with_the_ball_seen_in_its_box():
     commands, phases = np.hsplit(np.array(list(starts.values())), [3])
     assert (commands > kick.NEAREST - 0.05).all() and (commands < kick.FARTHEST + 0.05).all()
     assert (np.ptp(commands, axis=0) > 0.7 * (kick.FARTHEST - kick.NEAREST)).all() and len(set(phases.flat)) >= 10
+
+
+@pytest.mark.parametrize("degrees", [0, 20, 65, -160])
+def test_a_ball_that_is_launched_for_an_aim_ends_on_it(degrees):
+    add_ball(spec := robot_on_plane())
+    model, aim = spec.compile(), np.radians(degrees)
+    data, start = mujoco.MjData(model), kick.launch(aim)
+    data.qpos[-7:-4], data.qvel[-6:-3] = (40, 40, 0.11), (9 * np.cos(start), 9 * np.sin(start), 1.5)
+    mujoco.mj_step(model, data, 1500)
+    assert np.degrees(np.angle(complex(*data.qpos[-7:-5] - 40))) == pytest.approx(degrees, abs=3)  # not 8
 
 
 def test_the_get_up_knows_how_its_soles_lie():
@@ -155,6 +165,11 @@ def test_the_match_agent_walks_on_when_it_is_moved():
             frames.read()
         assert agent.wait() == 0
         assert 14 < float(agent.stdout.read().split()[1]) < 23  # from the beam; left alone it would walk on along x
+
+
+def test_the_player_turns_to_a_ball_behind_it_and_scores_on_a_stock_server():
+    seconds, _ = match.shoot(1, match.Options(seed=5))
+    assert seconds is not None
 
 
 @pytest.mark.parametrize("example", ["match_agent.py", "player.py"])
