@@ -21,6 +21,7 @@ import tyro
 
 sys.path.append(str(ROOT := Path(__file__).resolve().parent.parent))  # benchmarks/ is not installed
 
+from ppomux.commands import video
 from ppomux.envs.robocup.codec import parse_percept
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame
@@ -39,7 +40,7 @@ class Options:
     seed: int = 0
     jobs: int = 2
     gif: Path | None = None
-    """draw the first goal"""
+    """draw the quickest goal"""
 
 
 class Player:
@@ -150,6 +151,8 @@ def shoot(number: int, options: Options) -> tuple[float | None, list[bytes]]:
 
 
 def goals(options: Options) -> None:
+    if options.gif:
+        video.prepare(options.gif, "T1Kick-v0")
     with ThreadPoolExecutor(options.jobs) as pool:
         trials = list(pool.map(lambda number: shoot(number, options), range(options.trials)))
     scored = [(seconds, percepts) for seconds, percepts in trials if seconds is not None and seconds <= TRIAL_SECONDS]
@@ -158,7 +161,7 @@ def goals(options: Options) -> None:
     if options.gif and scored:
         from benchmarks.replay import draw
 
-        draw(scored[0][1], GOAL_LINE, options.gif)
+        draw(min(scored, key=lambda goal: goal[0])[1], GOAL_LINE, options.gif)
 
 
 def half() -> None:

@@ -115,7 +115,7 @@ def plan(world: World) -> tuple[tuple[float, float, float], bool]:
         return (ball.real, ball.imag, cmath.phase(aim)), True
 
     round_it = cmath.phase(aim / ball)  # the angle by which it must still circle the ball
-    gap = 0.55 if worth_it or abs(round_it) > 0.4 else -0.1
+    gap = 0.55 if worth_it or abs(round_it) > 0.4 else -0.8
     way = ball - gap * ball / abs(ball) * cmath.rect(1 + 0.2 * min(abs(round_it), 1), np.clip(round_it, -1, 1))
     look = cmath.phase(way if abs(way) > 1.2 else ball)
     speed = min(1.8, 2 * abs(way), 0.3 + 0.7 * abs(way)) * way / abs(way)

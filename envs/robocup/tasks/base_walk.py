@@ -55,7 +55,17 @@ class BaseWalk(Walk):
     controller_class = BaseWalkController
     observation_limit = 10.0
     draft_physics = Draft(colliders=("left_foot", "right_foot"))
-    defaults: ClassVar = Walk.defaults | {"total_timesteps": 3_000_000, "hidden": (256, 128), "init_log_std": -1.2}
+    practice_chance = 0.0
+    defaults: ClassVar = Walk.defaults | {  # calmer than the walk's, which would spoil a policy that works
+        "total_timesteps": 1_000_000,
+        "num_envs": 40,
+        "learning_rate": 5e-4,
+        "desired_kl": 0.02,
+        "gamma": 0.98,
+        "ent_coef": 0.0,
+        "hidden": (256, 128),
+        "init_log_std": -1.2,
+    }
     weights = Walk.weights | {"action_change": -0.5, "upper_body": -0.5}
 
     def reset_targets(self, rng: np.random.Generator) -> np.ndarray:
