@@ -18,7 +18,7 @@ register_task("T1GetUp-v0", GetUp)
 register_task("T1Kick-v0", Kick)
 register_task("T1Route-v0", Route)
 register_task("T1BaseWalk-v0", BaseWalk)
-for name in ("T1Walk-v0", "T1Walk-v1", "T1Kick-v0", "T1BaseWalk-v0"):
+for name in ("T1Walk-v0", "T1Walk-v1", "T1Kick-v0"):
     set_defaults(name, physics="draft")  # here and not in the class: a subclass may need what the draft leaves out
 
 gym.register("Arena-v0", "ppomux.envs.arena:Arena")

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ppomux.envs.robocup.controller import unchanged
-from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.t1 import JOINTS, LEGS, Percept
 from ppomux.envs.robocup.tasks.stand import SIGNS
 from ppomux.envs.robocup.tasks.walk import Walk, squares
@@ -54,7 +53,7 @@ class BaseWalkController(WalkController):
 class BaseWalk(Walk):
     controller_class = BaseWalkController
     observation_limit = 10.0
-    draft_physics = Draft(colliders=("left_foot", "right_foot"))
+    draft_physics = None  # a team's walk suits the exact model, and fine-tuning should keep it so
     practice_chance = 0.0
     defaults: ClassVar = Walk.defaults | {  # calmer than the walk's, which would spoil a policy that works
         "total_timesteps": 1_000_000,

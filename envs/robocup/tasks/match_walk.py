@@ -13,7 +13,7 @@ import numpy as np
 
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, LEGS, SENSOR_VALUES, Percept, turned, wrap
-from ppomux.envs.robocup.tasks.walk import Walk
+from ppomux.envs.robocup.tasks.walk import DRAFT, Walk
 from ppomux.envs.robocup.tasks.walk_controller import Gait, WalkController, leg
 from ppomux.envs.robocup.tasks.walk_trials import WALK_TRIALS, commanded
 from ppomux.envs.trials import Episode, Trial, Trials
@@ -102,7 +102,7 @@ class MatchWalk(Walk):
     """A reset without options gives a training episode, with all that can happen. With options, only what they name."""
 
     controller_class = MatchWalkController
-    draft_physics = replace(Walk.draft_physics, substeps=3)  # its steps are quicker
+    draft_physics = replace(DRAFT, substeps=3)  # its steps are quicker
     eval_trials = Trials("walk", TRIALS, options=WALK_TRIALS.options)
     defaults: ClassVar = Walk.defaults | {
         "total_timesteps": 12_000_000,

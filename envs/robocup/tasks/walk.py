@@ -29,13 +29,15 @@ FOOT_TOLERANCE = 0.0015  # the squared error in that at which its reward has fal
 FOOT_DELAY = 2.5  # cycles from a command to the foot's motion
 FOOT_GAP = 0.14  # metres between the ankles, below which the feet may trip each other
 
+# The walk holds its upper body still, and an episode is over before anything but a foot can touch the ground.
+DRAFT = Draft(rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot"), substeps=2)
+
 
 class Walk(Skill[Gait]):
     """`reset(options={"command": (forward, sideways, turn)})` fixes an episode's command; otherwise it is random."""
 
     controller_class: ClassVar[type[WalkController]] = WalkController
-    # The walk holds its upper body still, and an episode is over before anything but a foot can touch the ground.
-    draft_physics = Draft(rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot"), substeps=2)
+    draft_physics: ClassVar[Draft | None] = DRAFT
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
     practice_chance: ClassVar[float] = 0.36
     defaults: ClassVar = {
