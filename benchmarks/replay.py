@@ -31,7 +31,8 @@ def draw(messages: list[bytes], goal_line: float, path: Path) -> None:
             type=mujoco.mjtGeom.mjGEOM_CAPSULE, size=[0.06] * 3, fromto=np.ravel(ends), rgba=[1] * 4
         )
     model, view = spec.compile(), mujoco.MjvCamera()
-    data, shown = mujoco.MjData(model), range(max(int(percept.sees_ball.argmax()), len(rows) - CYCLES), len(rows), STRIDE)
+    first = max(int(percept.sees_ball.argmax()), len(rows) - CYCLES)
+    data, shown = mujoco.MjData(model), range(first, len(rows), STRIDE)
     view.distance, view.elevation, view.lookat[:] = 3.6, -12, (*percept.position[shown[0], :2], 0.6)
     frames = []
     with mujoco.Renderer(model, 276, 400) as renderer:
