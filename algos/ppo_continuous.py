@@ -12,7 +12,7 @@ docs/ppo.md puts the equations beside the functions.
 import math
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 if __name__ == "__main__":
@@ -78,10 +78,14 @@ class Args(RunArgs):
     """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
     ent_coef: Finite = 0.0
     """the weight of the entropy bonus"""
+    final_ent_scale: Finite = 1.0
+    """that weight moves linearly to this multiple of itself. Below 0, it ends by driving the noise down"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
     bounds_coef: NonNegative = 0.01
     """the weight of the loss that pulls the mean action back inside its bounds"""
+    weight_decay: NonNegative = 0.0
+    """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
     max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this length"""
     target_kl: Positive | None = None
@@ -378,6 +382,14 @@ def steer(optimizer: torch.optim.Optimizer, kl: float, args: Args) -> None:
         group["throttle"] = min(1.0, group.get("throttle", 1.0) * min(max(change, 0.25), 1.2))
 
 
+@torch.no_grad()
+def decay(actor: nn.Module, rate: float, args: Args) -> None:
+    """Weights that the rewards do not keep up fade away, and with them the jitter that noisy gradients have left."""
+    for layer in actor.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
+
+
 def main(args: Args) -> Result:
     # `Run` holds all that is not learning: servers, seeds, the run folder, logs, evaluation and signals.
     with Run(args) as run:
@@ -392,7 +404,9 @@ def main(args: Args) -> Result:
                 collect(envs, agent, rollout, run.episodes, args.lockstep)
             with run.updating():
                 rate = set_learning_rate(optimizer, run.step, args)
-                stats = update(agent, optimizer, prepare(agent, rollout, args), args)
+                ent_coef = args.ent_coef * (1 + (args.final_ent_scale - 1) * run.step / args.total_timesteps)
+                stats = update(agent, optimizer, prepare(agent, rollout, args), replace(args, ent_coef=ent_coef))
+                decay(agent.actor, rate, args)
                 steer(optimizer, stats.get("approx_kl", 0.0), args)
             run.report({"charts/learning_rate": rate} | {f"losses/{name}": value for name, value in stats.items()})
     return run.result

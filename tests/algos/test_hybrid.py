@@ -17,7 +17,7 @@ PICKY = "--env-id tests.toys:Picky-v0"
 DIFFERENT = {"Args", "Agent", "Rollout", "collect", "prepare", "ppo_loss", "main"}
 
 
-@pytest.mark.parametrize(("other", "also_different"), [(hybrid, set()), (ppo_recurrent, {"update"})])
+@pytest.mark.parametrize(("other", "also_different"), [(hybrid, {"decay"}), (ppo_recurrent, {"update"})])
 def test_what_the_algorithm_files_share_is_identical(other, also_different):
     def definitions(module):
         source = Path(module.__file__).read_text()

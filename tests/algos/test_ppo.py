@@ -7,6 +7,7 @@ import torch
 
 from ppomux import envs
 from ppomux.algos import ppo_continuous as ppo
+from ppomux.algos import ppo_recurrent
 from ppomux.algos.support import checkpoint, evaluation
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
@@ -166,6 +167,24 @@ def test_the_total_loss_rewards_entropy():
     entropy = 0.5 * np.log(2 * np.pi * np.e)
     expected = -(1.2 * 1 + 1.5 * -3) / 2 + 0.25 * (0.5 * 2**2) - 0.1 * entropy
     assert ppo.ppo_loss(agent, batch, args)[0].item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("algorithm", [ppo, ppo_recurrent])
+def test_the_entropy_weight_moves_linearly_also_across_a_resume(algorithm, monkeypatch):
+    weights = []
+    monkeypatch.setattr(algorithm, "update", lambda agent, optimizer, batch, args: weights.append(args.ent_coef) or {})
+    flags = f"--env-id {COUNTER} --num-envs 2 --num-steps 8 --eval-interval 0 --ent-coef 0.1 --final-ent-scale -1"
+    train(f"{flags} --total-timesteps 64 --run-dir run", algorithm)
+    train("--resume run --total-timesteps 80", algorithm)
+    assert weights == pytest.approx([0.1, 0.05, 0, -0.05, -0.06])
+
+
+def test_weight_decay_shrinks_the_actors_weights_alone():
+    agent, args = new_agent(weight_decay=0.5, update_epochs=2, num_minibatches=4)
+    agent.load_state_dict({name: torch.ones_like(value) for name, value in agent.state_dict().items()})
+    ppo.decay(agent.actor, 0.1, args)
+    changed = {name: value.unique().item() for name, value in agent.state_dict().items() if (value != 1).any()}
+    assert changed == pytest.approx({f"actor.{layer}.weight": np.exp(-0.4) for layer in (0, 2)})
 
 
 def test_only_a_mean_beyond_its_bounds_is_pulled_back():

@@ -62,6 +62,8 @@ class BaseWalk(Walk):
         "desired_kl": 0.02,
         "gamma": 0.98,
         "ent_coef": 0.0,
+        "final_ent_scale": 1.0,
+        "weight_decay": 0.0,
         "hidden": (256, 128),
         "init_log_std": -1.2,
     }

@@ -111,6 +111,8 @@ class MatchWalk(Walk):
         "desired_kl": 0.06,
         "gamma": 0.98,
         "ent_coef": 0.001,
+        "final_ent_scale": 1.0,
+        "weight_decay": 0.0,
         "eval_interval": 2_000_000,
     }
     weights = Walk.weights | {"alive": 1.0, "stepping": 1.5, "off_pace": -1.0}

@@ -18,9 +18,9 @@ from ppomux.envs.trials import Trials
 COMMAND_STEPS = 150  # between two random commands
 MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of the trials
 ZERO_CHANCE = (0.25, 0.4, 0.4)  # of each part of a random command, so that pure ones get practice
-# Uniform commands leave it stuck near 1 m/s. So in the middle of a training it practises its range's two ends.
-PRACTICE_FROM, PRACTICE_UNTIL = 0.3, 0.75  # the last part is for precision, which the sprints' falls would drown
-PRACTICE = [(1.2, 1.6)] * 3 + [(-0.6, -0.3)]  # m/s
+# Uniform commands leave it stuck near 1 m/s. So once it can walk, it practises its range's two ends.
+PRACTICE_FROM = 0.3  # of the training
+PRACTICE = [(1.35, 1.6)] * 3 + [(-0.6, -0.3)]  # m/s
 
 TOLERANCE = np.array([0.5, 0.25, 0.6])  # the error in each speed at which its reward has fallen to 1/e
 TORSO_HEIGHT = 0.65  # metres
@@ -51,7 +51,9 @@ class Walk(Skill[Gait]):
         "gamma": 0.95,  # looking further ahead, it fears falls so much that it learns its speeds late
         "gae_lambda": 0.92,
         "vf_clip_coef": 0.5,
-        "ent_coef": 0.007,
+        "ent_coef": 0.014,  # much noise finds the sprint,
+        "final_ent_scale": -1.0,  # and little noise makes the speeds precise
+        "weight_decay": 0.12,
         "init_log_std": -1.0,
         "hidden": (128, 128),
         "eval_interval": 500_000,
@@ -131,7 +133,7 @@ class Walk(Skill[Gait]):
         if self._in_trials[env] if self.moderate is None else self.moderate:
             return rng.uniform(MODERATE_LOW, MODERATE_HIGH) * (rng.random(3) > ZERO_CHANCE)
         command = rng.uniform(COMMAND_LOW, COMMAND_HIGH) * (rng.random(3) > ZERO_CHANCE)
-        if PRACTICE_FROM < self.training_progress < PRACTICE_UNTIL and rng.random() < self.practice_chance:
+        if PRACTICE_FROM < self.training_progress < 1 and rng.random() < self.practice_chance:
             command[0] = rng.uniform(*rng.choice(PRACTICE))
         command[1:] *= np.clip(1.25 - 0.7 * command[0], 0.25, 1)  # no sharp turns at a run
         return command
