@@ -65,16 +65,19 @@ class BaseWalk(Walk):
         "final_ent_scale": 1.0,
         "weight_decay": 0.0,
         "hidden": (256, 128),
-        "init_log_std": -1.2,
+        "init_log_std": -1.6,
     }
-    weights = Walk.weights | {"action_change": -0.5, "upper_body": -0.5}
+    weights = Walk.weights | {"action_change": -0.5, "upper_body": -0.5, "off_pace": -1.0}
 
     def reset_targets(self, rng: np.random.Generator) -> np.ndarray:
         """The base code walks right after a beam. Its motors are too soft to stand and wait."""
         return np.tile(self.nominal_pose, (2, 1))
 
     def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        asked = self.command[ids, 0]
         terms, fallen = super().advance(ids, percept)
+        # Without this, slowing down is the easiest way not to fall, and a team's walk would lose its speed.
+        terms["off_pace"] = np.abs(self.mean_velocity[ids, 0] - asked)
         ankles = percept.ankles()
         lifted = np.abs(np.vecdot(ankles[:, 0] - ankles[:, 1], percept.gravity))
         terms["stepping"] = np.minimum(lifted / 0.04, 1)  # one foot up, in any rhythm, since the policy has no clock

@@ -48,12 +48,12 @@ class Walk(Skill[Gait]):
         "update_epochs": 5,
         "learning_rate": 2e-3,
         "desired_kl": 0.07,
-        "gamma": 0.95,  # looking further ahead, it fears falls so much that it learns its speeds late
+        "gamma": 0.96,  # looking further ahead, it fears falls so much that it learns its speeds late
         "gae_lambda": 0.92,
         "vf_clip_coef": 0.5,
         "ent_coef": 0.014,  # much noise finds the sprint,
         "final_ent_scale": -1.0,  # and little noise makes the speeds precise
-        "weight_decay": 0.12,
+        "weight_decay": 0.08,
         "init_log_std": -1.0,
         "hidden": (128, 128),
         "eval_interval": 500_000,
