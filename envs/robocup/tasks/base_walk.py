@@ -56,11 +56,11 @@ class BaseWalk(Walk):
     draft_physics = None  # a team's walk suits the exact model, and fine-tuning should keep it so
     practice_chance = 0.0
     defaults: ClassVar = Walk.defaults | {  # calmer than the walk's, which would spoil a policy that works
-        "total_timesteps": 1_000_000,
+        "total_timesteps": 2_500_000,
         "num_envs": 40,
         "learning_rate": 5e-4,
-        "desired_kl": 0.02,
-        "gamma": 0.98,
+        "desired_kl": 0.04,
+        "gamma": 0.985,
         "ent_coef": 0.0,
         "final_ent_scale": 1.0,
         "weight_decay": 0.0,
