@@ -61,7 +61,7 @@ class Args(RunArgs):
     """how many of the teacher's latest answers are kept"""
     gamma: Fraction = ppo.Args.gamma
     """the discount factor γ that the critic learns for: give PPO the same"""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = ppo.Args.gae_lambda
     """λ of the critic's targets"""
     norm_obs: bool = True
     """standardise observations by their running mean and variance"""
@@ -118,8 +118,7 @@ def update(
 
 
 def main(args: Args) -> Result:
-    # For PPO's own agent, and its way of judging a rollout.
-    ppo_args = from_values(ppo.Args, vars(args) | {"critic_lambda": args.gae_lambda})
+    ppo_args = from_values(ppo.Args, vars(args))  # for PPO's own agent, and its way of judging a rollout
     with Run(args) as run:
         envs = run.envs
         agent = Agent(envs.single_observation_space, envs.single_action_space, envs.description, ppo_args)

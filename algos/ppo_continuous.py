@@ -50,7 +50,7 @@ class Args(RunArgs):
     """env steps to train for, over all envs"""
     num_envs: Count = 16
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: Count = 64
+    num_steps: Count = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
@@ -64,11 +64,9 @@ class Args(RunArgs):
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
     gamma: Fraction = 0.993
     """the discount factor γ"""
-    gae_lambda: Fraction = 0.85
+    gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    critic_lambda: Fraction | None = 0.97
-    """λ of the critic's own targets (if None: --gae-lambda)"""
-    num_minibatches: Minibatches = 4
+    num_minibatches: Minibatches = 8
     """gradient steps per pass over a rollout"""
     update_epochs: Count = 10
     """passes over a rollout"""
@@ -287,9 +285,6 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     critic_obs = torch.cat([obs, agent.critic_normalizer(extra)], dim=-1)
     values = agent.critic(critic_obs).squeeze(-1)
     advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)[valid]
-    # The actor needs calm advantages, and the critic needs true targets, so each has its own λ.
-    critic_lambda = args.gae_lambda if args.critic_lambda is None else args.critic_lambda
-    errors = gae(rewards, values, terminated, valid, args.gamma, critic_lambda)[valid]
     obs, values, actions = obs[:-1][valid], values[:-1][valid], actions[valid]
     if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
         agent.obs_normalizer.update(raw_obs[:-1][valid])
@@ -300,7 +295,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
         "actions": actions,
         "log_probs": gaussian_log_prob(actions, agent.actor(obs), agent.log_std),
         "values": values,
-        "returns": values + errors,
+        "returns": values + advantages,
         "advantages": standardize(advantages) if args.norm_adv else advantages,
     }
 

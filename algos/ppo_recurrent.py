@@ -65,8 +65,6 @@ class Args(RunArgs):
     """the discount factor γ"""
     gae_lambda: Fraction = 0.9
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    critic_lambda: Fraction | None = None
-    """λ of the critic's own targets (if None: --gae-lambda)"""
     num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
     update_epochs: Count = 10
@@ -373,8 +371,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
             critic_states[t + 1] = state * valid[t, :, None]
     rollout.critic_state = critic_states[-1]
     advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)
-    critic_lambda = args.gae_lambda if args.critic_lambda is None else args.critic_lambda
-    returns = values[:-1] + gae(rewards, values, terminated, valid, args.gamma, critic_lambda)
+    returns = values[:-1] + advantages
     if args.norm_adv:
         advantages[valid] = standardize(advantages[valid])
 

@@ -20,7 +20,7 @@ def from_format_1(saved: dict[str, Any], path: Path) -> dict[str, Any]:
     saved |= {key: plain(saved[key], key) for key in ("args", "description", "best_return", "recent_episodes")}
     args = saved["args"]
     args["env_kwargs"] = _env_kwargs(args.get("env_kwargs", ()))
-    args |= {"desired_kl": None, "critic_norm": False, "bounds_coef": 0.0, "critic_lambda": None}
+    args |= {"desired_kl": None, "critic_norm": False, "bounds_coef": 0.0}
     saved["description"][wiring.KEY] = dataclasses.asdict(wiring.FORMAT_1)
     return saved | {"origin": _origin(saved["algorithm"], path), "signature": None}
 

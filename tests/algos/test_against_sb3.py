@@ -16,7 +16,6 @@ STEPS, ENDING = 32, 11
 @pytest.mark.parametrize("terminated", [True, False])
 def test_advantages_and_losses(terminated):
     args = ppo.Args(hidden=(8,), norm_reward=False, norm_obs=False, norm_adv=False, ent_coef=0.01, clip_vloss=False)
-    args.critic_lambda = None  # they have one λ for both networks
     shape = {"net_arch": [8], "activation_fn": torch.nn.ELU}
     theirs = PPO("MlpPolicy", Counter(), n_steps=STEPS, batch_size=STEPS, n_epochs=1, seed=0, policy_kwargs=shape)
     theirs.rollout_buffer.gamma, theirs.rollout_buffer.gae_lambda = args.gamma, args.gae_lambda

@@ -180,5 +180,5 @@ def test_a_format_1_run_goes_on_with_the_network_and_the_flags_that_it_had(name)
     door.train(resume="run", total_timesteps=96, learning_rate=0, eval_interval=0)
     args = json.loads(Path("run/args.json").read_text())
     assert door.load("run/last.pt").step == 96 and np.array_equal(door.load("run/last.pt")(obs), before(obs))
-    assert (args["clip_vloss"], args["desired_kl"], args.get("critic_lambda")) == (False, None, None)
+    assert (args["clip_vloss"], args["desired_kl"]) == (False, None)
     assert name != "wide-bounds" or parse_pairs(args["env_kwargs"], "") == {"note": "1,2"}

@@ -45,19 +45,6 @@ def new_agent(**flags):
     return ppo.Agent(Counter.observation_space, Counter.action_space, {}, args), args
 
 
-@pytest.mark.parametrize("algorithm", [ppo, ppo_recurrent])
-@pytest.mark.parametrize(("critic_lambda", "targets"), [(1, [3, 2, 1]), (0, [1, 1, 1]), (None, [1.75, 1.5, 1])])
-def test_the_critic_has_a_lambda_of_its_own(algorithm, critic_lambda, targets):
-    args = algorithm.Args(gamma=1, gae_lambda=0.5, critic_lambda=critic_lambda, norm_reward=False, norm_adv=False)
-    agent = algorithm.Agent(Counter.observation_space, Counter.action_space, {}, args)
-    agent.critic.apply(lambda layer: [torch.nn.init.zeros_(parameter) for parameter in layer.parameters()])
-    rollout = algorithm.Rollout(3, agent, np.zeros((1, 2), np.float32), {})
-    rollout.rewards[:], rollout.valid[:] = 1, True
-    batch = algorithm.prepare(agent, rollout, args)
-    assert batch["returns"].flatten().tolist() == targets
-    assert batch["advantages"].flatten().tolist() == [1.75, 1.5, 1]
-
-
 def collected(env, agent, steps, lockstep=False):
     rollout, episodes = ppo.Rollout(steps, agent, *env.reset(seed=0)), Episodes(env.num_envs)
     ppo.collect(env, agent, rollout, episodes, lockstep)

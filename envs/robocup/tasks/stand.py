@@ -22,7 +22,6 @@ class Stand(Task):
         "learning_rate": 1e-3,
         "gamma": 0.98,
         "gae_lambda": 0.7,
-        "critic_lambda": None,
         "init_log_std": -0.2,
         "hidden": (64, 64),
     }

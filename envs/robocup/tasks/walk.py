@@ -50,7 +50,6 @@ class Walk(Skill[Gait]):
         "desired_kl": 0.07,
         "gamma": 0.96,  # looking further ahead, it fears falls so much that it learns its speeds late
         "gae_lambda": 0.92,
-        "critic_lambda": None,
         "vf_clip_coef": 0.5,
         "ent_coef": 0.014,  # much noise finds the sprint,
         "final_ent_scale": -1.0,  # and little noise makes the speeds precise
