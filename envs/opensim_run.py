@@ -16,7 +16,7 @@ from ppomux.net.errors import PpomuxError
 STEP = 0.01  # seconds
 LANDMARKS = ("head", "talus_l", "talus_r", "toes_l", "toes_r")
 SIZE, PIXELS_PER_METRE = 320, 150  # of a picture
-BONES = [("pelvis", "head")] + [
+BONES = [("pelvis", "head"), ("pelvis", "femur_l")] + [
     (f"{upper}_{side}", f"{lower}_{side}")
     for side in "lr"
     for upper, lower in (("femur", "tibia"), ("tibia", "talus"), ("talus", "calcn"), ("calcn", "toes"))
