@@ -50,7 +50,7 @@ class Args(RunArgs):
     """env steps to train for, over all envs"""
     num_envs: Count = 16
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: Count = 128
+    num_steps: Count = 64
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
@@ -64,9 +64,9 @@ class Args(RunArgs):
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
     gamma: Fraction = 0.993
     """the discount factor γ"""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.9
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: Minibatches = 8
+    num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
     update_epochs: Count = 10
     """passes over a rollout"""
