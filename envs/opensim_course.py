@@ -81,11 +81,11 @@ class OpenSimCourse(OpenSimRun):
         self._score = 0.0
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        observation, advance, fallen, _, _ = super().step(action)
+        observation, advance, fallen, diverged, info = super().step(action)
         strain = np.linalg.norm([ligament.calcLimitForce(self._state) for ligament in self._ligaments])
         reward = advance - LIGAMENT_COST * float(strain)
         self._score += reward
-        return observation, reward, fallen, False, {"metric_metres": self._score, "metric_fell": fallen}
+        return observation, reward, fallen, diverged, info | {"metric_metres": self._score, "metric_fell": fallen}
 
     def render(self) -> Any:
         picture, pixels = super().render(), np.arange(SIZE)
