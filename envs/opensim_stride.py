@@ -7,20 +7,22 @@ import numpy as np
 
 from ppomux.envs.opensim_run import STEP
 
-HOLD, STEP_TICKS = 4, 48  # ticks of 10 ms in a decision, and in one leg's swing
-TOP_SPEED, ALIVE = 1.5, 0.5  # m/s: the most that is paid for, and what standing is worth
+HOLD, STEP_TICKS = 4, 60  # ticks of 10 ms in a decision, and in one leg's swing
+ALIVE = 0.5  # m/s: what standing is worth
 
 # How a wish to flex the hip, straighten the knee and lift the toes, or the opposite, excites a leg's muscles:
 # hamstrings, biceps femoris, gluteus, psoas, rectus femoris, vasti, gastrocnemius, soleus and tibialis.
 PULL = np.array([[0, 0, 0, 1, 0.3, 0, 0, 0, 0], [0, 0, 0, 0, 0.2, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0, 0, 1]])
 PUSH = np.array([[0.7, 0, 1, 0, 0, 0, 0, 0, 0], [0.2, 1, 0, 0, 0, 0, 0.1, 0, 0], [0, 0, 0, 0, 0, 0, 0.5, 1, 0]])
-STIFFNESS, DAMPING = np.array([[3.0, 2.0, 1.5], [3.0, 2.0, 1.0]]), np.array([[0.2, 0.08, 0.03], [0.4, 0.1, 0.03]])
+# The least excitation. A slacker muscle chatters when stretched, which makes the integrator several times slower.
+TONE = np.array([0.05, 0.05, 0.15, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05])
+STIFFNESS, DAMPING = np.array([[2.7, 1.3, 1.5], [5.5, 2.8, 2.6]]), np.array([[0.42, 0.09, 0.03], [0.5, 0.22, 0.03]])
 
 
 class Stride(gym.Wrapper):
     """The policy corrects the swinging and the standing leg's three joints, every 40 ms, whichever leg that is.
 
-    Its reward is for steady progress. The challenge's own score is the metric `metres`.
+    Its reward is for progress and for staying up. The challenge's own score is the metric `metres`.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -41,9 +43,9 @@ class Stride(gym.Wrapper):
             wishes = np.clip(self._script() + 0.5 * np.reshape(action, (2, 3)), -1, 1)[self._legs()]
             self._wishes += 0.3 * (wishes - self._wishes)  # about as the muscles' unseen activations follow
             excitations = np.maximum(wishes, 0) @ PULL + np.maximum(-wishes, 0) @ PUSH
-            self._raw, reward, terminated, truncated, info = self.env.step(np.clip(excitations.ravel(), 0.02, 1))
+            self._raw, reward, terminated, truncated, info = self.env.step(np.clip(excitations, TONE, 1).ravel())
             self._tick += 1
-            total += min(float(reward), TOP_SPEED * STEP) + ALIVE * STEP
+            total += float(reward) + ALIVE * STEP
             if terminated or truncated:
                 break
         return self._observe(), total, terminated, truncated, info
@@ -56,14 +58,21 @@ class Stride(gym.Wrapper):
         return np.pi * (self._tick % STEP_TICKS) / STEP_TICKS
 
     def _script(self) -> np.ndarray:
-        """Springs. The swinging thigh reaches further at speed, and the standing hip keeps the trunk upright."""
-        tilt, _, _, tilting, speed, _ = self._raw[:6]
-        angles, speeds = (self._raw[at : at + 6].reshape(2, 3)[self._legs()] for at in (6, 12))
-        angles[0, 0] += tilt
-        angles[1, 0], speeds[1, 0] = -tilt, -tilting
-        lift = np.sin(min(1.25 * self._phase(), np.pi))
-        wanted = np.array([[-0.15 + 0.5 * min(speed, 1.2) + 0.5 * lift, -0.15 - lift, 0.1], [0.2, -0.1, 0.12]])
-        return STIFFNESS * (wanted - angles) - DAMPING * speeds
+        """Springs at the joints. The swinging thigh reaches further at speed, and the standing hip holds the trunk.
+
+        The numbers come from a search with CMA-ES on a simplified copy of the model.
+        """
+        raw, legs, phase = self._raw, self._legs(), self._phase()
+        tilt, tilting, speed = raw[[0, 3, 20]]
+        trailing, past = raw[18] - raw[[34, 32]][legs]  # how far the centre of mass is ahead of each ankle
+        angles, speeds = (raw[at : at + 6].reshape(2, 3)[legs] for at in (6, 12))
+        angles[:, 0] = angles[0, 0] + tilt, -tilt
+        speeds[:, 0] = speeds[0, 0] + tilting, -tilting
+        lift = np.sqrt(np.sin(min(1.2 * phase, np.pi)))
+        push_off = max(trailing, 0) * (1 - phase / np.pi)
+        swinging = (0.24 + 0.13 * speed + 0.52 * past + 0.69 * lift, -0.6 - 1.28 * lift, 0.69 - 3.3 * push_off)
+        standing = (0.35 - 0.19 * speed, -0.67, 0.67 - 0.46 * speed - 0.9 * past)
+        return STIFFNESS * ((swinging, standing) - angles) - DAMPING * speeds
 
     def _observe(self) -> np.ndarray:
         raw, legs, phase = self._raw, self._legs(), self._phase()

@@ -85,9 +85,35 @@ def test_the_stride_lifts_each_knee_in_turn_and_is_drawn_with_its_obstacles(env)
     stride.reset(options={"obstacles": [(0.8, 0, 0.1)]})
     assert (stride.render() == (230, 160, 40)).all(2).sum() == pytest.approx(np.pi * 15**2 / 2, rel=0.1)
     for swinging, standing in ((7, 10), (10, 7)):
-        seen = [(stride.step(np.zeros(6))[0], stride._raw) for _ in range(12)]
-        obs, raw = seen[5]
-        assert raw[swinging] < raw[standing] - 0.1 and (obs[11], obs[14]) == (raw[swinging], raw[standing])
+        seen = [(stride.step(np.zeros(6))[0], stride._raw) for _ in range(15)]
+        obs, raw = seen[8]
+        assert raw[swinging] < raw[standing] - 0.3 and (obs[11], obs[14]) == (raw[swinging], raw[standing])
+
+
+@needs_opensim
+def test_the_stride_alone_puts_each_foot_before_the_other(env):
+    stride = Stride(env)
+    stride.reset(options={"difficulty": 0})
+    leads = []
+    for _ in range(5):
+        *_, fallen, _, info = [stride.step(np.zeros(6)) for _ in range(15)][-1]
+        leads.append(stride._raw[34] - stride._raw[32])
+    assert not fallen and info["metric_metres"] > 2 and min(np.array(leads[1:]) * (-1, 1, -1, 1)) > 0.3
+
+
+@needs_opensim
+def test_an_integrator_that_gives_up_ends_the_episode_where_it_was():
+    env = OpenSimCourse(integrator="merson", accuracy=1)
+    first, action = env.reset()[0], np.random.default_rng(0).integers(0, 2, 18)
+    for _ in range(20):
+        before, picture = env._observe(), env.render()
+        after, reward, terminated, truncated, info = env.step(action)
+        if truncated:
+            break
+        assert not info["metric_diverged"]
+    assert truncated and info["metric_diverged"] and not terminated and reward == pytest.approx(0, abs=1e-3)
+    assert (after == before).all() and (env.render() == picture).all()
+    assert (env.reset()[0] == first).all() and not env.step(action)[3]
 
 
 @pytest.mark.parametrize("wrong", [{"max_obstacles": 21}, {"integrator": "rk4"}, {"min_pelvis_height": "low"}])
