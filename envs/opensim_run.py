@@ -125,5 +125,7 @@ def _model_file() -> Path:
     """The model, from the installed osim-rl. Release 0.1 installed that apart from the other packages."""
     package = importlib.machinery.PathFinder.find_spec("osim", [*sys.path, str(Path(sys.prefix, "share", "osim-rl"))])
     if not package or not package.origin or not importlib.util.find_spec("opensim"):
-        raise PpomuxError('OpenSim needs Python 3.13 or earlier, and pip install ".[opensim]" in the ppomux checkout')
+        raise PpomuxError(
+            'OpenSim needs Python 3.13 or earlier, and pip install -e ".[opensim]" in the ppomux checkout'
+        )
     return Path(package.origin).parent / "models" / "gait9dof18musc.osim"

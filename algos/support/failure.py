@@ -44,4 +44,4 @@ def optional(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise PpomuxError(f'this needs {module}: run pip install ".[{extra}]" in the ppomux checkout') from None
+        raise PpomuxError(f'this needs {module}: run pip install -e ".[{extra}]" in the ppomux checkout') from None

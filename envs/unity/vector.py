@@ -97,7 +97,7 @@ def make_games(
     num_envs: int, kwargs: dict[str, Any], first_index: int, seed: int | None, options: dict[str, Any]
 ) -> SocketVectorEnv:
     if not all(map(importlib.util.find_spec, ("grpc", "PIL"))):
-        raise PpomuxError('Unity-v0 needs grpcio and pillow: run pip install ".[unity]" in the ppomux checkout')
+        raise PpomuxError('Unity-v0 needs grpcio and pillow: run pip install -e ".[unity]" in the ppomux checkout')
     chosen = settings.read(({"graphics": True, "time_scale": 1} if options["render_mode"] == "human" else {}) | kwargs)
 
     def start(count: int, *extra: str, **changes: Any) -> UnityVectorEnv:
