@@ -82,7 +82,7 @@ def test_strained_ligaments_cost_reward(env):
 @needs_opensim
 def test_the_stride_lifts_each_knee_in_turn_and_is_drawn_with_its_obstacles(env):
     stride = Stride(env)
-    stride.reset(options={"obstacles": [(0.8, 0, 0.1)]})
+    stride.reset(options={"difficulty": 0, "obstacles": [(0.8, 0, 0.1)]})
     assert (stride.render() == (230, 160, 40)).all(2).sum() == pytest.approx(np.pi * 15**2 / 2, rel=0.1)
     for swinging, standing in ((7, 10), (10, 7)):
         seen = [(stride.step(np.zeros(6))[0], stride._raw) for _ in range(15)]
