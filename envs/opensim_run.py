@@ -74,8 +74,8 @@ class OpenSimRun(gym.Env):
         self._manager.setIntegratorAccuracy(self._accuracy)
         self._manager.setWriteToStorage(False)
         self._manager.initialize(self._state)
-        self._steps, self._observation = 0, self._observe()
-        return self._observation, {}
+        self._steps = 0
+        return self._observe(), {}
 
     def _prepare(self, options: dict[str, Any]) -> None:
         """Change the model for a new episode."""
@@ -88,10 +88,10 @@ class OpenSimRun(gym.Env):
         try:
             self._state = self._opensim.State(self._manager.integrate(self._steps * STEP))  # a copy outlasts a failure
         except RuntimeError:  # the integrator gave up, which should cost an episode and not a whole training
-            return self._observation.copy(), 0.0, False, True, {"metric_diverged": True}
-        self._observation, advance = self._observe(), self._forward.getValue(self._state) - before
+            return self._observe(), 0.0, False, True, {"metric_diverged": True}
+        advance = self._forward.getValue(self._state) - before
         fallen = self._height.getValue(self._state) < self.min_pelvis_height
-        return self._observation, advance, fallen, False, {"metric_diverged": False}
+        return self._observe(), advance, fallen, False, {"metric_diverged": False}
 
     def render(self) -> Any:
         """A stick figure from the side, over marks a quarter of a metre apart."""
