@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppomux.net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError, install_advice
 
 STEP = 0.01  # seconds
 LANDMARKS = ("head", "talus_l", "talus_r", "toes_l", "toes_r")
@@ -125,7 +125,5 @@ def _model_file() -> Path:
     """The model, from the installed osim-rl. Release 0.1 installed that apart from the other packages."""
     package = importlib.machinery.PathFinder.find_spec("osim", [*sys.path, str(Path(sys.prefix, "share", "osim-rl"))])
     if not package or not package.origin or not importlib.util.find_spec("opensim"):
-        raise PpomuxError(
-            'OpenSim needs Python 3.13 or earlier, and pip install -e ".[opensim]" in the ppomux checkout'
-        )
+        raise PpomuxError(f"OpenSim needs Python 3.13 or earlier, and {install_advice('opensim')}")
     return Path(package.origin).parent / "models" / "gait9dof18musc.osim"

@@ -11,3 +11,8 @@ class ProtocolError(PpomuxError):
 
 class ServerError(PpomuxError):
     """A server cannot be reached, cannot start, or keeps failing."""
+
+
+def install_advice(extra: str) -> str:
+    """Without -e, pip would replace an editable install with a copy, and edits to the checkout would do nothing."""
+    return f'pip install -e ".[{extra}]" in the ppomux checkout'

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from ppomux.algos.support import console
-from ppomux.net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError, install_advice
 
 
 @contextlib.contextmanager
@@ -44,4 +44,4 @@ def optional(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise PpomuxError(f'this needs {module}: run pip install -e ".[{extra}]" in the ppomux checkout') from None
+        raise PpomuxError(f"this needs {module}: run {install_advice(extra)}") from None

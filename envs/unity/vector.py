@@ -12,7 +12,7 @@ from ppomux.envs.driver import Info, Results
 from ppomux.envs.unity import settings
 from ppomux.envs.unity.driver import SPOILED, WAITING, UnityDriver
 from ppomux.envs.vector import Phase, SocketVectorEnv
-from ppomux.net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError, install_advice
 
 logger = logging.getLogger("ppomux")
 
@@ -97,7 +97,7 @@ def make_games(
     num_envs: int, kwargs: dict[str, Any], first_index: int, seed: int | None, options: dict[str, Any]
 ) -> SocketVectorEnv:
     if not all(map(importlib.util.find_spec, ("grpc", "PIL"))):
-        raise PpomuxError('Unity-v0 needs grpcio and pillow: run pip install -e ".[unity]" in the ppomux checkout')
+        raise PpomuxError(f"Unity-v0 needs grpcio and pillow: run {install_advice('unity')}")
     chosen = settings.read(({"graphics": True, "time_scale": 1} if options["render_mode"] == "human" else {}) | kwargs)
 
     def start(count: int, *extra: str, **changes: Any) -> UnityVectorEnv:
