@@ -13,7 +13,7 @@ from ppomux.envs.robocup.controller import Controller, unchanged
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, LEGS, Percept, turned
 from ppomux.envs.robocup.tasks.interlude import AFTER, BEFORE, DURING, Interlude
-from ppomux.envs.robocup.tasks.match_walk import MatchWalk, MatchWalkController
+from ppomux.envs.robocup.tasks.match_walk import MatchWalkController
 from ppomux.envs.robocup.tasks.walk import MODERATE_HIGH, MODERATE_LOW, fallen, squares
 from ppomux.envs.robocup.tasks.walk_controller import leg
 from ppomux.envs.trials import Episode, Trials, median, share
@@ -159,14 +159,12 @@ class GetUp(Interlude[Rising]):
     enough_starts = 500
     max_episode_steps = 700
     eval_trials = Trials("get_up", TRIALS)
-    defaults: ClassVar = MatchWalk.defaults | {
+    defaults: ClassVar = Interlude.defaults | {
         "total_timesteps": 2_500_000,
         "num_envs": 2 * POPULATION,  # a generation of the search
-        "gamma": 0.99,
         "gae_lambda": 0.95,
         "init_log_std": -0.7,
         "eval_interval": 500_000,
-        "eval_episodes": 20,
     }
     weights = {  # noqa: RUF012
         "height": 0.1,

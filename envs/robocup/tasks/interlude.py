@@ -13,7 +13,7 @@ from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.skill import Skill
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, Percept
 from ppomux.envs.robocup.task import per_joint
-from ppomux.envs.robocup.tasks.match_walk import MatchWalkController
+from ppomux.envs.robocup.tasks.match_walk import MatchWalk, MatchWalkController
 from ppomux.net.errors import PpomuxError
 
 BEFORE, DURING, AFTER = -1, 0, 1  # the stages of an episode. The policy acts only during the skill
@@ -48,6 +48,13 @@ class Interlude(Skill[State]):
     skill could begin, it starts from those.
     """
 
+    defaults: ClassVar = MatchWalk.defaults | {
+        "gamma": 0.99,
+        "ent_coef": 0.001,
+        "final_ent_scale": 1.0,
+        "weight_decay": 0.0,
+        "eval_episodes": 20,
+    }
     takes_command = False
     enough_starts: ClassVar[int]
 

@@ -13,7 +13,7 @@ from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.scene import BALL_RADIUS, Change
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
 from ppomux.envs.robocup.tasks.interlude import AFTER, BEFORE, DURING, Interlude
-from ppomux.envs.robocup.tasks.match_walk import MatchWalk, MatchWalkController, clock_of_the_legs
+from ppomux.envs.robocup.tasks.match_walk import MatchWalkController, clock_of_the_legs
 from ppomux.envs.robocup.tasks.walk import fallen, footwork, posture, squares
 from ppomux.envs.robocup.tasks.walk_controller import STRIDE, leg
 from ppomux.envs.trials import Trials, median, share
@@ -171,11 +171,9 @@ class Kick(Interlude[Kicking]):
         rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot", "left_calf", "right_calf"), substeps=4
     )
     eval_trials = Trials("kick", TRIALS)
-    defaults: ClassVar = MatchWalk.defaults | {
+    defaults: ClassVar = Interlude.defaults | {
         "total_timesteps": 3_000_000,
-        "gamma": 0.99,
         "eval_interval": 1_000_000,
-        "eval_episodes": 20,
     }
     weights = {  # noqa: RUF012
         "shot": 1.0,
