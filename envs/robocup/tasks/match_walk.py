@@ -105,14 +105,14 @@ class MatchWalk(Walk):
     draft_physics = replace(DRAFT, substeps=3)  # its steps are quicker
     eval_trials = Trials("walk", TRIALS, options=WALK_TRIALS.options)
     defaults: ClassVar = Walk.defaults | {
-        "total_timesteps": 6_000_000,
+        "total_timesteps": 8_000_000,
         "num_envs": 64,
         "num_steps": 64,
         "desired_kl": 0.06,
         "gamma": 0.97,
         "ent_coef": 0.006,
         "final_ent_scale": -0.5,
-        "weight_decay": 0.02,
+        "weight_decay": 0.04,
         "eval_interval": 2_000_000,
     }
     weights = Walk.weights | {"alive": 1.0, "stepping": 1.5, "off_pace": -1.0}
