@@ -65,7 +65,9 @@ class BaseWalk(Walk):
         "final_ent_scale": 1.0,
         "weight_decay": 0.0,
         "hidden": (256, 128),
+        "critic_norm": True,
         "init_log_std": -1.6,
+        "eval_interval": 500_000,
     }
     weights = Walk.weights | {"action_change": -0.5, "upper_body": -0.5, "off_pace": -1.0}
 

@@ -41,7 +41,7 @@ class Walk(Skill[Gait]):
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
     practice_chance: ClassVar[float] = 0.36
     defaults: ClassVar = {
-        "total_timesteps": 1_500_000,
+        "total_timesteps": 1_750_000,
         "num_envs": 20,
         "num_steps": 128,
         "num_minibatches": 4,
@@ -52,11 +52,12 @@ class Walk(Skill[Gait]):
         "gae_lambda": 0.92,
         "vf_clip_coef": 0.5,
         "ent_coef": 0.014,  # much noise finds the sprint,
-        "final_ent_scale": -1.0,  # and little noise makes the speeds precise
+        "final_ent_scale": -0.6,  # and little noise makes the speeds precise
         "weight_decay": 0.08,
         "init_log_std": -1.0,
         "hidden": (128, 128),
-        "eval_interval": 500_000,
+        "critic_norm": False,  # in so short a run it only costs time
+        "eval_interval": 600_000,
     }
     weights = {  # noqa: RUF012
         "alive": 0.5,
