@@ -85,6 +85,21 @@ def test_a_mirrored_robot_half_a_gait_later_looks_and_earns_the_same():
     assert (mirror(mirror(obs, True), True) == obs).all()
 
 
+@pytest.mark.parametrize(
+    ("progress", "sprints", "spins"), [(0.2, 0.085, 0.024), (0.5, 0.317, 0.103), (1, 0.085, 0.024)]
+)
+def test_the_walk_practises_sprints_and_spins_only_later_in_a_training(progress, sprints, spins):
+    task, commands = Walk(1), []
+    task.rngs[0], task.training_progress = np.random.default_rng(0), progress
+    for _ in range(2000):
+        task.begin(0, percept(), {})
+        commands.append(task.wanted[0].copy())
+    forward, sideways, turn = np.transpose(commands)
+    assert np.mean(forward > 1.35) == pytest.approx(sprints, abs=0.025)
+    for way in (-1, 1):
+        assert np.mean((forward == 0) & (sideways == 0) & (way * turn > 0.6)) == pytest.approx(spins / 2, abs=0.012)
+
+
 def test_seeds_0_and_1_give_eight_streams_and_repeat(fast_server):
     with envs.make("T1Stand-v0", 4, connect=fast_server) as env:
         first, second, again = (env.reset(seed=seed)[0] for seed in (0, 1, 0))

@@ -113,6 +113,7 @@ class MatchWalk(Walk):
         "ent_coef": 0.006,
         "final_ent_scale": -0.5,
         "weight_decay": 0.04,
+        "hidden": (128, 128),
         "critic_norm": True,
         "eval_interval": 2_000_000,
     }

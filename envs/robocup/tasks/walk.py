@@ -18,9 +18,10 @@ from ppomux.envs.trials import Trials
 COMMAND_STEPS = 150  # between two random commands
 MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of the trials
 ZERO_CHANCE = (0.25, 0.4, 0.4)  # of each part of a random command, so that pure ones get practice
-# Uniform commands leave it stuck near 1 m/s. So once it can walk, it practises its range's two ends.
+# Uniform commands leave it stuck near 1 m/s, and slow to turn. So once it can walk, it practises its range's ends.
 PRACTICE_FROM = 0.3  # of the training
 PRACTICE = [(1.35, 1.6)] * 3 + [(-0.6, -0.3)]  # m/s
+SPIN_SHARE, SPIN = 0.2, (0.6, 1.0)  # of the practice, and rad/s on the spot
 
 TOLERANCE = np.array([0.5, 0.25, 0.6])  # the error in each speed at which its reward has fallen to 1/e
 TORSO_HEIGHT = 0.65  # metres
@@ -39,9 +40,9 @@ class Walk(Skill[Gait]):
     controller_class: ClassVar[type[WalkController]] = WalkController
     draft_physics: ClassVar[Draft | None] = DRAFT
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
-    practice_chance: ClassVar[float] = 0.36
+    practice_chance: ClassVar[float] = 0.45
     defaults: ClassVar = {
-        "total_timesteps": 1_750_000,
+        "total_timesteps": 2_250_000,
         "num_envs": 20,
         "num_steps": 128,
         "num_minibatches": 4,
@@ -55,9 +56,9 @@ class Walk(Skill[Gait]):
         "final_ent_scale": -0.6,  # and little noise makes the speeds precise
         "weight_decay": 0.08,
         "init_log_std": -1.0,
-        "hidden": (128, 128),
+        "hidden": (64, 64),  # wider layers walk no better, and make the update far dearer
         "critic_norm": False,  # in so short a run it only costs time
-        "eval_interval": 600_000,
+        "eval_interval": 750_000,
     }
     weights = {  # noqa: RUF012
         "alive": 0.5,
@@ -135,6 +136,8 @@ class Walk(Skill[Gait]):
             return rng.uniform(MODERATE_LOW, MODERATE_HIGH) * (rng.random(3) > ZERO_CHANCE)
         command = rng.uniform(COMMAND_LOW, COMMAND_HIGH) * (rng.random(3) > ZERO_CHANCE)
         if PRACTICE_FROM < self.training_progress < 1 and rng.random() < self.practice_chance:
+            if rng.random() < SPIN_SHARE:
+                return np.array([0, 0, rng.choice((-1, 1)) * rng.uniform(*SPIN)])
             command[0] = rng.uniform(*rng.choice(PRACTICE))
         command[1:] *= np.clip(1.25 - 0.7 * command[0], 0.25, 1)  # no sharp turns at a run
         return command
