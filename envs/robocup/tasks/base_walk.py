@@ -58,6 +58,7 @@ class BaseWalk(Walk):
     defaults: ClassVar = Walk.defaults | {  # calmer than the walk's, which would spoil a policy that works
         "total_timesteps": 2_500_000,
         "num_envs": 40,
+        "update_epochs": 5,
         "learning_rate": 5e-4,
         "desired_kl": 0.04,
         "gamma": 0.985,

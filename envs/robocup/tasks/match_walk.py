@@ -108,6 +108,7 @@ class MatchWalk(Walk):
         "total_timesteps": 8_000_000,
         "num_envs": 64,
         "num_steps": 64,
+        "update_epochs": 5,
         "desired_kl": 0.06,
         "gamma": 0.97,
         "ent_coef": 0.006,

@@ -42,11 +42,11 @@ class Walk(Skill[Gait]):
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
     practice_chance: ClassVar[float] = 0.45
     defaults: ClassVar = {
-        "total_timesteps": 2_250_000,
+        "total_timesteps": 2_300_000,
         "num_envs": 20,
         "num_steps": 128,
         "num_minibatches": 4,
-        "update_epochs": 5,
+        "update_epochs": 4,
         "learning_rate": 2e-3,
         "desired_kl": 0.07,
         "gamma": 0.96,  # looking further ahead, it fears falls so much that it learns its speeds late
@@ -58,7 +58,7 @@ class Walk(Skill[Gait]):
         "init_log_std": -1.0,
         "hidden": (64, 64),  # wider layers walk no better, and make the update far dearer
         "critic_norm": False,  # in so short a run it only costs time
-        "eval_interval": 750_000,
+        "eval_interval": 800_000,
     }
     weights = {  # noqa: RUF012
         "alive": 0.5,
