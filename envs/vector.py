@@ -6,7 +6,6 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,11 @@ logger = logging.getLogger("ppomux")
 RESET_PATIENCE = 3.0  # a reset may take this many times as long as a step
 
 
-class Phase(IntEnum):
-    """Where an env stands. Up to ENDED it waits for the caller; after that the caller waits for it."""
+class Phase:
+    """Where an env stands. Up to ENDED it waits for the caller; after that the caller waits for it.
+
+    These are plain ints because an enum's members are slow to look up, and every step looks up several.
+    """
 
     NEW = 0  # never reset
     RUNNING = 1  # takes an action
@@ -174,9 +176,9 @@ class SocketVectorEnv(VectorEnv):
             self._pool.request(env, message)
         self._pending += len(chosen)
         for env, phase in zip(envs, phases, strict=True):
-            if phase is Phase.ENDED:
+            if phase == Phase.ENDED:
                 self._begin_reset(env, None, None)
-            elif phase is Phase.BROKEN:
+            elif phase == Phase.BROKEN:
                 self._pending += 1
                 self._finish(env, faulted=True)
         self._pool.flush()
@@ -318,10 +320,10 @@ class SocketVectorEnv(VectorEnv):
         return answers
 
     def _on_reply(self, env: int, answers: list[bytes]) -> None:
-        if self._phase[env] is Phase.STEPPING:
+        if self._phase[env] == Phase.STEPPING:
             self._driver.read_step(env, answers[0])
             self._finish(env, stepped=True)
-        elif self._phase[env] is Phase.RESETTING:
+        elif self._phase[env] == Phase.RESETTING:
             self._driver.read_reset(env, answers)
             self._finish(env)
         else:
@@ -330,7 +332,7 @@ class SocketVectorEnv(VectorEnv):
     def _on_join(self, env: int, answer: bytes) -> None:
         self._driver.welcome(env, answer)
         self._joined[env] = True
-        if self._phase[env] is Phase.RESETTING:
+        if self._phase[env] == Phase.RESETTING:
             self._request_reset(env)
 
     def _on_fault(self, env: int, reason: str) -> None:
@@ -338,11 +340,11 @@ class SocketVectorEnv(VectorEnv):
         self.faults += 1
         self._joined[env] = False
         self._asked.pop(env, None)
-        if self._phase[env] is Phase.STEPPING:
+        if self._phase[env] == Phase.STEPPING:
             self._finish(env, faulted=True)
-        elif self._phase[env] is Phase.RUNNING:
+        elif self._phase[env] == Phase.RUNNING:
             self._phase[env] = Phase.BROKEN
-        elif self._phase[env] is Phase.READY:
+        elif self._phase[env] == Phase.READY:
             self._lost_while_ready.add(env)
 
     def _finish(self, env: int, *, stepped: bool = False, faulted: bool = False) -> None:
@@ -359,7 +361,7 @@ class SocketVectorEnv(VectorEnv):
             info["fault"], info["_fault"] = faulted, faulted.copy()
         self._stepped[ids] = self._faulted[ids] = False
         for env, ended in zip(envs, (terminated | truncated).tolist(), strict=True):
-            if self._phase[env] is not Phase.READY:
+            if self._phase[env] != Phase.READY:
                 continue
             if not ended:
                 self._phase[env] = Phase.BROKEN if env in self._lost_while_ready else Phase.RUNNING

@@ -1,12 +1,15 @@
 """Messages on a byte stream: a 4-byte big-endian length, then the payload. No I/O."""
 
+import struct
+
 from ppomux.net.errors import ProtocolError
 
-HEADER = 4
+_SIZE = struct.Struct(">I")
+HEADER = _SIZE.size
 
 
 def frame(payload: bytes) -> bytes:
-    return len(payload).to_bytes(HEADER, "big") + payload
+    return _SIZE.pack(len(payload)) + payload
 
 
 class Deframer:
@@ -25,13 +28,13 @@ class Deframer:
             return [data[HEADER:]]  # the usual read: exactly one frame
         buffer += data
         payloads = []
-        start = 0
-        while len(buffer) - start >= HEADER:
-            size = int.from_bytes(buffer[start : start + HEADER], "big")
+        start, available = 0, len(buffer)
+        while available - start >= HEADER:
+            (size,) = _SIZE.unpack_from(buffer, start)
             if size > self.max_frame:
                 raise ProtocolError(f"sent a frame of {size} bytes (the limit is {self.max_frame})")
             end = start + HEADER + size
-            if end > len(buffer):
+            if end > available:
                 break
             payloads.append(bytes(buffer[start + HEADER : end]))
             start = end

@@ -48,7 +48,8 @@ class Trunk:
     def put(self, channel: Channel, payloads: tuple[bytes, ...]) -> None:
         for payload in payloads:
             self.outbox.append(channel.tag + payload)
-            self.largest = max(self.largest, len(payload))
+            if len(payload) > self.largest:
+                self.largest = len(payload)
 
     def close(self, channel: Channel) -> None:
         channel.closed = True

@@ -42,6 +42,8 @@ class ActionLayout:
 
     def for_env(self, rows: np.ndarray) -> Any:
         """A batch of the env's actions, with the boxes' values kept to their bounds."""
+        if isinstance(box := self._space, Box) and box.dtype == rows.dtype:
+            return np.minimum(np.maximum(rows.reshape(len(rows), *box.shape), box.low), box.high)
         count = len(self.options)
         left = {False: rows[:, :count], True: rows[:, count:]}
         parts = []

@@ -1,5 +1,6 @@
 """What happened in training episodes, in the env's own raw rewards."""
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +33,12 @@ def _summary(tag: str, values: list[float]) -> tuple[str, float]:
     return tag, float(np.mean(values))
 
 
+@functools.lru_cache  # an env gives the same few sets of keys at every step
+def _logged(keys: tuple[str, ...]) -> list[list[tuple[str, str]]]:
+    """The keys of the reward terms, and those of the statistics, each with the key of its mask."""
+    return [[(key, f"_{key}") for key in keys if key.startswith(start)] for start in ("reward_", tuple(_STATS))]
+
+
 def _numbers(values: np.ndarray) -> bool:
     return values.ndim == 1 and values.dtype.kind in "biuf"
 
@@ -51,12 +58,13 @@ class Episodes:
         self._returns[ids] += rewards
         self._lengths[ids] += valid
         self._transitions += int(np.count_nonzero(valid))
-        for key, column in info.items():
-            if key.startswith("reward_") and _numbers(column):
-                self._terms[key].append((column, info[f"_{key}"]))
-            elif key.startswith(tuple(_STATS)):
-                for values in column[info[f"_{key}"]]:
-                    self._finished[key] += np.ravel(values).tolist()
+        terms, stats = _logged(tuple(info))
+        for key, mask in terms:
+            if _numbers(column := info[key]):
+                self._terms[key].append((column, info[mask]))
+        for key, mask in stats:
+            for values in info[key][info[mask]]:
+                self._finished[key] += np.ravel(values).tolist()
         for row in ended.nonzero()[0].tolist():
             env = ids[row]
             if valid[row]:

@@ -37,7 +37,7 @@ class Exchange:
         self._warned_of_timing = False
 
     def percept(self, ids: np.ndarray | list[int]) -> Percept:
-        return Percept(self._sensors[ids] * self._to_si)
+        return Percept(self._sensors.take(ids, axis=0) * self._to_si)
 
     def welcome(self, env: int, answer: bytes) -> None:
         codec.parse_percept(answer)
@@ -127,7 +127,8 @@ class Exchange:
         if (own := task.robot_gains(ids)) is not None:
             return checked(task, "robot_gains", own, (2, len(ids), JOINTS)).transpose(1, 2, 0).round(2)
         shared = per_joint(task, "kp"), per_joint(task, "kd")
-        self._text.set_gains(*shared)
+        if self.texters:
+            self._text.set_gains(*shared)
         self._binary.set_gains(*shared)
         return None
 

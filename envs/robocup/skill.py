@@ -41,7 +41,7 @@ class Skill(Task, Generic[State]):
         return self._controller
 
     def state_of(self, ids: np.ndarray) -> State:
-        return self._controller.unpack(self._states[ids])
+        return self._controller.unpack(self._states.take(ids, axis=0))
 
     def sense(self, ids: np.ndarray, percept: Percept) -> State:
         """Give the controller a percept, and return its new state."""
