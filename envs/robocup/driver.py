@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ppomux.envs.robocup.camera import Camera
 
 # Robots start in their own half, well clear of the ball at the origin and of the goal.
-BEAM_LOW, BEAM_HIGH = np.array([-16, -8, -math.pi]), np.array([-8, 8, math.pi])
+BEAM_LOW, BEAM_HIGH = (-16.0, -8.0, -math.pi), (-8.0, 8.0, math.pi)
 MAX_RESET_CYCLES = 250  # a reset is sent in one piece, and the fast server takes only so many messages at once
 
 
@@ -75,7 +75,7 @@ class RobotDriver(Driver):
         self._options[env] = options or {}
         self._limits[env] = self._options[env].get("max_episode_steps", 0)
         self._changes.pop(env, None)
-        beam = BEAM_LOW + (BEAM_HIGH - BEAM_LOW) * task.rngs[env].random(3)
+        beam = task.rngs[env].uniform(BEAM_LOW, BEAM_HIGH)
         start = task.start_scene(env, beam.copy(), self._options[env])
         targets = task.reset_targets(task.rngs[env])
         if not max(task.beam_cycles, start is not None) < len(targets) <= MAX_RESET_CYCLES:

@@ -134,7 +134,7 @@ class Walk(Skill[Gait]):
         rng = self.rngs[env]
         if self._in_trials[env] if self.moderate is None else self.moderate:
             return rng.uniform(MODERATE_LOW, MODERATE_HIGH) * (rng.random(3) > ZERO_CHANCE)
-        command = (COMMAND_LOW + (COMMAND_HIGH - COMMAND_LOW) * rng.random(3)) * (rng.random(3) > ZERO_CHANCE)
+        command = rng.uniform(COMMAND_LOW, COMMAND_HIGH) * (rng.random(3) > ZERO_CHANCE)
         if PRACTICE_FROM < self.training_progress < 1 and rng.random() < self.practice_chance:
             if rng.random() < SPIN_SHARE:
                 return np.array([0, 0, rng.choice((-1, 1)) * rng.uniform(*SPIN)])
