@@ -144,5 +144,10 @@ class Valve(gym.Env):
         return picture, -float(np.abs(action - 8).sum()), self.np_random.random() < 0.2, False, {}
 
 
+def damper(obs):
+    """A teacher for Pendulum."""
+    return -obs[:, 2:] / 8
+
+
 for toy in (Counter, Nested, Picky, Wordy, Sized, Valve):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

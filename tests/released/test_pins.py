@@ -67,8 +67,8 @@ def test_a_format_2_checkpoint_gives_the_actions_that_it_gave_when_written(name)
     assert actions_along_a_ramp(folder) == pytest.approx(np.load(folder.with_suffix(".npy")), abs=1e-5)
 
 
-def actions_along_a_ramp(folder):
-    policy = ppomux.load(folder)
+def actions_along_a_ramp(folder, algorithm=None):
+    policy = ppomux.load(folder, algorithm)
     (size,) = policy.observation_space.shape
     rows = 9 * np.sin(np.arange(24 * size)).reshape(24, size)
     actions = [policy(row, {"objective": n % 2}) for n, row in enumerate(rows)]
