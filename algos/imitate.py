@@ -9,12 +9,8 @@ teacher never got into. So here the student drives, and the teacher says what it
    updates would otherwise follow a random critic, and undo what the actor has learned.
 """
 
-import signal
 from dataclasses import dataclass
 from typing import ClassVar
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the slow imports below needs no traceback
 
 import torch
 import tyro
@@ -36,9 +32,10 @@ class Args(RunArgs):
     """Imitate a teacher, and write a run for `ppomux train --init-from`. The defaults are those of --env-id."""
 
     algorithm: ClassVar[str] = "imitate"
-    # An env's tuned defaults are for PPO. These must suit PPO's sequel to this run, and the others do not apply.
+    # An env's tuned defaults are for PPO. Only these apply here, as the PPO run that follows needs the same.
     tuned: ClassVar = ("num_envs", "gamma", "gae_lambda", "hidden", "init_log_std", "norm_obs", "critic_norm")
 
+    # --- imitation
     teacher: tyro.conf.Positional[PathText] = ""
     """FILE.onnx, or module:function, from a batch of observations to a batch of actions"""
     env_id: str = "T1BaseWalk-v0"
@@ -60,7 +57,7 @@ class Args(RunArgs):
     lessons: Count = 200_000
     """how many of the teacher's latest answers are kept"""
     gamma: Fraction = ppo.Args.gamma
-    """the discount factor γ that the critic learns for: give PPO the same"""
+    """the discount factor γ that the critic learns for, and that PPO then inherits"""
     gae_lambda: Fraction = ppo.Args.gae_lambda
     """λ of the critic's targets"""
     norm_obs: bool = True
@@ -118,8 +115,8 @@ def update(
 
 
 def main(args: Args) -> Result:
-    ppo_args = from_values(ppo.Args, vars(args))  # for PPO's own agent, and its way of judging a rollout
     with Run(args) as run:
+        ppo_args = from_values(ppo.Args, vars(args))  # for PPO's own agent, and its way of judging a rollout
         envs = run.envs
         agent = Agent(envs.single_observation_space, envs.single_action_space, envs.description, ppo_args)
         lessons = Lessons(

@@ -10,13 +10,9 @@ docs/ppo.md puts the equations beside the functions.
 """
 
 import math
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the slow imports below needs no traceback
 
 import gymnasium as gym
 import numpy as np
@@ -30,7 +26,7 @@ from ppomux.algos.support.flags import Count, Finite, Fraction, Minibatches, Non
 from ppomux.algos.support.launch import launch
 from ppomux.algos.support.options import RunArgs
 from ppomux.algos.support.run import Result, Run
-from ppomux.algos.support.spaces import critic_inputs, first_guess, flatten
+from ppomux.algos.support.spaces import FlatInputs, critic_inputs
 from ppomux.algos.support.wiring import Wiring
 from ppomux.envs import SocketVectorEnv
 
@@ -44,6 +40,7 @@ class Args(RunArgs):
 
     algorithm: ClassVar[str] = "ppo_continuous"
 
+    # --- rollout
     env_id: str = "T1Walk-v0"
     """a robot task or any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: Count = 1_000_000
@@ -54,6 +51,50 @@ class Args(RunArgs):
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
+
+    # --- network
+    hidden: tuple[Count, ...] = (128, 128)
+    """the layer widths of the actor, and of the critic"""
+    critic_norm: bool = True
+    """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
+    init_log_std: Finite = -0.5
+    """the log of the action noise at the start"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and variance"""
+    scale_actions: bool = True
+    """map the policy's -1 to 1 onto the action's bounds"""
+
+    # --- advantage
+    gamma: Fraction = 0.993
+    """the discount factor γ"""
+    gae_lambda: Fraction = 0.9
+    """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
+    norm_reward: bool = True
+    """scale rewards so that discounted returns have unit variance"""
+    norm_adv: bool = True
+    """standardise each rollout's advantages"""
+
+    # --- loss
+    clip_coef: Positive = 0.2
+    """ε: how far an action's probability ratio may leave 1 and still pay off"""
+    clip_vloss: bool = True
+    """likewise stop rewarding the critic for moving far from its old values"""
+    vf_clip_coef: Positive | None = None
+    """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
+    vf_coef: NonNegative = 0.5
+    """the weight of the value loss"""
+    ent_coef: Finite = 0.0
+    """the weight of the entropy bonus"""
+    final_ent_scale: Finite = 1.0
+    """that weight moves linearly to this multiple of itself. Below 0, it ends by driving the noise down"""
+    bounds_coef: NonNegative = 0.01
+    """the weight of the loss that pulls the mean action back inside its bounds"""
+
+    # --- update
+    update_epochs: Count = 10
+    """passes over a rollout"""
+    num_minibatches: Minibatches = 4
+    """gradient steps per pass over a rollout"""
     learning_rate: NonNegative = 5e-4
     """Adam's step size at the start, and the most that it gets"""
     anneal_lr: bool = True
@@ -62,46 +103,12 @@ class Args(RunArgs):
     """where the annealing ends"""
     desired_kl: Positive | None = 0.04
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
-    gamma: Fraction = 0.993
-    """the discount factor γ"""
-    gae_lambda: Fraction = 0.9
-    """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: Minibatches = 4
-    """gradient steps per pass over a rollout"""
-    update_epochs: Count = 10
-    """passes over a rollout"""
-    clip_coef: Positive = 0.2
-    """ε: how far an action's probability ratio may leave 1 and still pay off"""
-    clip_vloss: bool = True
-    """likewise stop rewarding the critic for moving far from its old values"""
-    vf_clip_coef: Positive | None = None
-    """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
-    ent_coef: Finite = 0.0
-    """the weight of the entropy bonus"""
-    final_ent_scale: Finite = 1.0
-    """that weight moves linearly to this multiple of itself. Below 0, it ends by driving the noise down"""
-    vf_coef: NonNegative = 0.5
-    """the weight of the value loss"""
-    bounds_coef: NonNegative = 0.01
-    """the weight of the loss that pulls the mean action back inside its bounds"""
-    weight_decay: NonNegative = 0.0
-    """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
-    max_grad_norm: Positive = 0.5
-    """longer gradients are scaled down to this length"""
     target_kl: Positive | None = None
     """end an update after a pass whose mean KL divergence is above this"""
-    norm_adv: bool = True
-    """standardise each rollout's advantages"""
-    norm_obs: bool = True
-    """standardise observations by their running mean and variance"""
-    norm_reward: bool = True
-    """scale rewards so that discounted returns have unit variance"""
-    hidden: tuple[Count, ...] = (128, 128)
-    """the layer widths of the actor, and of the critic"""
-    critic_norm: bool = True
-    """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
-    init_log_std: Finite = -0.5
-    """the log of the action noise at the start"""
+    max_grad_norm: Positive = 0.5
+    """longer gradients are scaled down to this length"""
+    weight_decay: NonNegative = 0.0
+    """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,7 +119,10 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Normalizer(nn.Module):
-    """A running mean and variance. They are buffers, so they are saved and exported with the weights."""
+    """A running mean and variance. They are buffers, so they are saved and exported with the weights.
+
+    They have double precision, so that a value such as 1e9 ± 1 is seen as clearly as 0 ± 1.
+    """
 
     mean: Tensor
     var: Tensor
@@ -122,22 +132,29 @@ class Normalizer(nn.Module):
         """`mean` and `std` give the shape, and stand until the first update."""
         super().__init__()
         self.limit = 10.0 if clip else math.inf
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
-        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float32) ** 2)
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
+        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float64) ** 2)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def std(self) -> Tensor:
-        return (self.var + 1e-8).sqrt()
+        """Nothing was learned about a value that never varied, so it gets an infinite spread, which turns it into 0."""
+        return torch.where(self.var > (1e-13 * self.mean) ** 2, self.var.sqrt(), math.inf)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std()).clamp(-self.limit, self.limit)
+        return ((x - self.mean) / self.std()).float().clamp(-self.limit, self.limit)
 
     def update(self, x: Tensor) -> None:
-        count, mean, var = moments(x)
+        count, mean, var = moments(x.double())
         self.count += count.long()
-        share, shift = count / self.count.clamp(min=1), mean - self.mean
-        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * shift**2)
-        self.mean += share * shift
+        share = count / self.count.clamp(min=1)
+        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean) ** 2)
+        self.mean.lerp_(mean, share)
+
+    def absorb(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Standardise `x` as the policy saw it, and only then take in its `rows`. The first time, measure first."""
+        as_seen = self(x) if self.count else None
+        self.update(rows)
+        return self(x) if as_seen is None else as_seen
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
@@ -169,24 +186,26 @@ class Agent(nn.Module):
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
         super().__init__()
-        self.observation_space, self.wiring = observation_space, Wiring.of(description)
+        self.observation_space = observation_space
+        self.wiring = Wiring.of(description, scale_actions=args.scale_actions, clip_observations=args.norm_obs)
+        self.reader = FlatInputs(observation_space, self.wiring)
         self.actions = ActionLayout(action_space, allow_discrete=False)
         self.bounds = Bounds(self.actions, self.wiring)  # from the actor's −1 to 1 onto the env's own range
-        self.obs_normalizer = Normalizer(*first_guess(observation_space), clip=self.wiring.clip_observations)
+        self.obs_normalizer = Normalizer(*self.reader.first_guess, clip=self.wiring.clip_observations)
         self.critic_normalizer = Normalizer(np.zeros(self.wiring.critic_inputs))
         self.return_normalizer = Normalizer()
         obs_size = len(self.obs_normalizer.mean)
         self.actor = mlp(obs_size, args.hidden, self.actions.size, last_gain=0.01)
-        self.critic = mlp(obs_size + self.wiring.critic_inputs, args.hidden, 1, 1.0, norm=self.wiring.critic_norm)
+        self.critic = mlp(obs_size + self.wiring.critic_inputs, args.hidden, 1, 1.0, norm=args.critic_norm)
         self.log_std = nn.Parameter(torch.full((self.actions.size,), float(args.init_log_std)))
 
     def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         """The arguments of `forward`, from what an env returned."""
-        return {"obs": flatten(self.observation_space, observations)}
+        return {"obs": self.reader.read(observations, info)}
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The policy without its noise, from raw observations to legal actions: what is evaluated and exported."""
-        return self.bounds(self.actor(self.obs_normalizer(obs)))
+    def forward(self, obs: Tensor, noisy: bool = False) -> Tensor:
+        """The policy from raw observations to legal actions: what is evaluated and exported."""
+        return self.bounds(self.sample(obs) if noisy else self.actor(self.obs_normalizer(obs)))
 
     def sample(self, obs: Tensor) -> Tensor:
         mean = self.actor(self.obs_normalizer(obs))
@@ -201,17 +220,17 @@ class Rollout:
     """
 
     def __init__(self, steps: int, agent: Agent, obs: Any, info: dict[str, Any]) -> None:
-        obs = flatten(agent.observation_space, obs)
+        obs = agent.reader.read(obs, info)
         shape = (steps, len(obs))
         self.obs = np.repeat(obs[None], steps + 1, axis=0)  # one more, to look ahead from the last row
         self.critic_inputs = np.repeat(critic_inputs(info, len(obs), agent.wiring)[None], steps + 1, axis=0)
         self.actions = np.zeros((*shape, agent.actions.size), np.float32)
-        self.rewards = np.zeros(shape, np.float32)
+        self.rewards = np.zeros(shape)
         self.terminated = np.zeros(shape, bool)
         self.valid = np.zeros(shape, bool)
         # These two carry over from one rollout to the next.
         self.ended = np.zeros(len(obs), bool)
-        self.running_return = np.zeros(len(obs), np.float32)
+        self.running_return = np.zeros(len(obs))
 
 
 @torch.inference_mode()
@@ -235,7 +254,7 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
         ids = info["env_id"]
         row = cursor[ids]
         valid = ~(rollout.ended[ids] | info.get("fault", False))
-        rollout.obs[row + 1, ids] = flatten(agent.observation_space, obs)
+        rollout.obs[row + 1, ids] = agent.reader.read(obs, info)
         rollout.critic_inputs[row + 1, ids] = critic_inputs(info, len(ids), agent.wiring)
         rollout.rewards[row, ids] = rewards
         rollout.terminated[row, ids] = terminated
@@ -246,13 +265,17 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
 
 
 def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Tensor:
-    """Divide rewards by the spread of the discounted return, so that one learning rate suits any reward's units."""
+    """Standardise the discounted return through its rewards, so that neither their units nor their offset matter.
+
+    Each step gives up the part of the mean return that does not pass on to the next state. That lowers every state's
+    value by the mean, and changes no advantage.
+    """
     returns = np.empty_like(rollout.rewards)
-    for t, (rewards, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
-        returns[t] = rollout.running_return = (gamma * rollout.running_return + rewards) * valid
-    device = normalizer.mean.device
-    normalizer.update(torch.from_numpy(returns[rollout.valid]).to(device))
-    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.limit, normalizer.limit)
+    for t, (reward, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
+        returns[t] = rollout.running_return = (gamma * rollout.running_return + reward) * valid
+    normalizer.update(normalizer.mean.new_tensor(returns[rollout.valid]))
+    rewards, passed_on = map(normalizer.mean.new_tensor, (rollout.rewards, gamma * ~rollout.terminated))
+    return (rewards - (1 - passed_on) * normalizer.mean) / normalizer.std()
 
 
 def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -281,14 +304,11 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     raw_obs, extra, actions, rewards, terminated, valid = (torch.from_numpy(a).to(agent.log_std.device) for a in arrays)
     if args.norm_reward:
         rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
-    obs = agent.obs_normalizer(raw_obs)
-    critic_obs = torch.cat([obs, agent.critic_normalizer(extra)], dim=-1)
+    obs = agent.obs_normalizer.absorb(raw_obs, raw_obs[:-1][valid]) if args.norm_obs else agent.obs_normalizer(raw_obs)
+    critic_obs = torch.cat([obs, agent.critic_normalizer.absorb(extra, extra[:-1][valid])], dim=-1)
     values = agent.critic(critic_obs).squeeze(-1)
-    advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)[valid]
+    advantages = gae(rewards.float(), values, terminated, valid, args.gamma, args.gae_lambda)[valid]
     obs, values, actions = obs[:-1][valid], values[:-1][valid], actions[valid]
-    if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
-        agent.obs_normalizer.update(raw_obs[:-1][valid])
-    agent.critic_normalizer.update(extra[:-1][valid])
     return {
         "obs": obs,
         "critic_obs": critic_obs[:-1][valid],
@@ -330,7 +350,8 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     policy_loss, approx_kl, clipfrac = clipped_surrogate(log_ratio, batch["advantages"], args.clip_coef)
     value_loss = critic_loss(agent.critic(batch["critic_obs"]).squeeze(-1), batch, args)
     entropy = gaussian_entropy(agent.log_std)
-    bounds_loss = agent.bounds.excess(mean).square().sum(-1).mean()  # out there, all noise is clipped to one action
+    # Far beyond a bound, all noise is clipped to one action, and only this can bring the mean back.
+    bounds_loss = agent.bounds.excess(mean).square().sum(-1).mean()
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bounds_coef * bounds_loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
@@ -385,9 +406,13 @@ def steer(optimizer: torch.optim.Optimizer, kl: float, args: Args) -> None:
 @torch.no_grad()
 def decay(actor: nn.Module, rate: float, args: Args) -> None:
     """Weights that the rewards do not keep up fade away, and with them the jitter that noisy gradients have left."""
-    for layer in actor.modules():
-        if isinstance(layer, nn.Linear):
-            layer.weight.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
+    for parameter in actor.parameters():
+        if parameter.ndim > 1:  # biases stay
+            parameter.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
+
+
+def entropy_scale(step: int, args: Args) -> float:
+    return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
 
 
 def main(args: Args) -> Result:
@@ -404,7 +429,7 @@ def main(args: Args) -> Result:
                 collect(envs, agent, rollout, run.episodes, args.lockstep)
             with run.updating():
                 rate = set_learning_rate(optimizer, run.step, args)
-                ent_coef = args.ent_coef * (1 + (args.final_ent_scale - 1) * run.step / args.total_timesteps)
+                ent_coef = args.ent_coef * entropy_scale(run.step, args)
                 stats = update(agent, optimizer, prepare(agent, rollout, args), replace(args, ent_coef=ent_coef))
                 decay(agent.actor, rate, args)
                 steer(optimizer, stats.get("approx_kl", 0.0), args)

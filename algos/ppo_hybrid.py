@@ -8,15 +8,10 @@ be. This file adds:
 - one `Expert`, an actor with its critic, for each objective that the env can make active.
 """
 
-import dataclasses
 import math
-import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the slow imports below needs no traceback
 
 import gymnasium as gym
 import numpy as np
@@ -31,7 +26,7 @@ from ppomux.algos.support.launch import launch
 from ppomux.algos.support.options import RunArgs
 from ppomux.algos.support.pictures import Pictures
 from ppomux.algos.support.run import Result, Run
-from ppomux.algos.support.spaces import HybridInputs, critic_inputs, numbers
+from ppomux.algos.support.spaces import HybridInputs, critic_inputs, round_result
 from ppomux.algos.support.wiring import Wiring
 from ppomux.envs import PpomuxError, SocketVectorEnv
 
@@ -45,6 +40,7 @@ class Args(RunArgs):
 
     algorithm: ClassVar[str] = "ppo_hybrid"
 
+    # --- rollout
     env_id: str = "Arena-v0"
     """any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: Count = 500_000
@@ -55,22 +51,32 @@ class Args(RunArgs):
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
-    learning_rate: NonNegative = 1e-3
-    """Adam's step size at the start, and the most that it gets"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly over the run"""
-    final_learning_rate: NonNegative = 0.0
-    """where the annealing ends"""
-    desired_kl: Positive | None = 0.04
-    """hold the learning rate back while an update changes the policy by more than this KL divergence"""
+
+    # --- network
+    hidden: tuple[Count, ...] = (64, 64)
+    """the layer widths of the actor, and of the critic"""
+    critic_norm: bool = False
+    """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
+    init_log_std: Finite = -0.5
+    """the log of the continuous actions' noise at the start"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and variance"""
+    scale_actions: bool = True
+    """map the policy's -1 to 1 onto the action's bounds"""
+
+    # --- advantage
     gamma: Fraction = 0.99
     """the discount factor γ"""
     gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: Minibatches = 4
-    """gradient steps per pass over a rollout"""
-    update_epochs: Count = 4
-    """passes over a rollout"""
+    norm_reward: bool = True
+    """scale rewards so that discounted returns have unit variance"""
+    norm_adv: bool = True
+    """standardise each rollout's advantages"""
+    spread_result: bool = False
+    """share a won round's info["result_reward"] among its steps, in proportion to their info["time_left"]"""
+
+    # --- loss
     clip_coef: Positive = 0.2
     """ε: how far an action's probability ratio may leave 1 and still pay off"""
     clip_vloss: bool = True
@@ -79,26 +85,34 @@ class Args(RunArgs):
     """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
     policy_coef: tuple[NonNegative, ...] = (1.0,)
     """the weight of the policy losses: one value, or one per objective"""
-    ent_coef: tuple[Finite, ...] = (0.01,)
-    """the weight of the entropy bonus: one value, or one per objective"""
     vf_coef: tuple[NonNegative, ...] = (0.5,)
     """the weight of the value loss: one value, or one per objective"""
-    spread_result: bool = False
-    """share a won round's info["result_reward"] among its steps, in proportion to their info["time_left"]"""
-    max_grad_norm: Positive = 0.5
-    """longer gradients are scaled down to this length"""
+    ent_coef: tuple[Finite, ...] = (0.01,)
+    """the weight of the entropy bonus: one value, or one per objective"""
+    final_ent_scale: Finite = 1.0
+    """that weight moves linearly to this multiple of itself. Below 0, it ends by driving the noise down"""
+    bounds_coef: NonNegative = 0.01
+    """the weight of the loss that pulls the mean action back inside its bounds"""
+
+    # --- update
+    update_epochs: Count = 4
+    """passes over a rollout"""
+    num_minibatches: Minibatches = 4
+    """gradient steps per pass over a rollout"""
+    learning_rate: NonNegative = 1e-3
+    """Adam's step size at the start, and the most that it gets"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly over the run"""
+    final_learning_rate: NonNegative = 0.0
+    """where the annealing ends"""
+    desired_kl: Positive | None = 0.04
+    """hold the learning rate back while an update changes the policy by more than this KL divergence"""
     target_kl: Positive | None = None
     """end an update after a pass whose mean KL divergence is above this"""
-    norm_adv: bool = True
-    """standardise each rollout's advantages"""
-    norm_obs: bool = False
-    """standardise vector observations by their running mean and variance: for unbounded values far from ±1"""
-    norm_reward: bool = True
-    """scale rewards so that discounted returns have unit variance"""
-    hidden: tuple[Count, ...] = (64, 64)
-    """the layer widths of the actor, and of the critic"""
-    init_log_std: Finite = -0.5
-    """the log of the continuous actions' noise at the start"""
+    max_grad_norm: Positive = 0.5
+    """longer gradients are scaled down to this length"""
+    weight_decay: NonNegative = 0.0
+    """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,7 +123,10 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Normalizer(nn.Module):
-    """A running mean and variance. They are buffers, so they are saved and exported with the weights."""
+    """A running mean and variance. They are buffers, so they are saved and exported with the weights.
+
+    They have double precision, so that a value such as 1e9 ± 1 is seen as clearly as 0 ± 1.
+    """
 
     mean: Tensor
     var: Tensor
@@ -119,22 +136,29 @@ class Normalizer(nn.Module):
         """`mean` and `std` give the shape, and stand until the first update."""
         super().__init__()
         self.limit = 10.0 if clip else math.inf
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
-        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float32) ** 2)
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
+        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float64) ** 2)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def std(self) -> Tensor:
-        return (self.var + 1e-8).sqrt()
+        """Nothing was learned about a value that never varied, so it gets an infinite spread, which turns it into 0."""
+        return torch.where(self.var > (1e-13 * self.mean) ** 2, self.var.sqrt(), math.inf)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std()).clamp(-self.limit, self.limit)
+        return ((x - self.mean) / self.std()).float().clamp(-self.limit, self.limit)
 
     def update(self, x: Tensor) -> None:
-        count, mean, var = moments(x)
+        count, mean, var = moments(x.double())
         self.count += count.long()
-        share, shift = count / self.count.clamp(min=1), mean - self.mean
-        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * shift**2)
-        self.mean += share * shift
+        share = count / self.count.clamp(min=1)
+        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean) ** 2)
+        self.mean.lerp_(mean, share)
+
+    def absorb(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Standardise `x` as the policy saw it, and only then take in its `rows`. The first time, measure first."""
+        as_seen = self(x) if self.count else None
+        self.update(rows)
+        return self(x) if as_seen is None else as_seen
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
@@ -162,14 +186,11 @@ class ImageEncoder(nn.Module):
     """Two strided convolutions and a linear layer. Images stay bytes until they get here."""
 
     FEATURES = 128
-    low: Tensor
-    range: Tensor
 
     def __init__(self, pictures: Pictures) -> None:
         super().__init__()
         self.padding = pictures.padding  # up to whole patches, or the last rows and columns would be left out
-        self.register_buffer("low", torch.from_numpy(pictures.low), persistent=False)
-        self.register_buffer("range", torch.from_numpy(pictures.range), persistent=False)
+        self.pixel_normalizer = Normalizer(pictures.low, pictures.range)  # a mean and a spread for each channel
         convolutions = nn.Sequential(
             nn.Conv2d(pictures.shape[0], 16, pictures.patch, stride=pictures.patch),
             nn.ReLU(),
@@ -184,8 +205,12 @@ class ImageEncoder(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, image: Tensor) -> Tensor:
-        scaled = image.to(torch.float32, copy=True).sub_(self.low).div_(self.range)  # in place, as it is large
+        mean, std = self.pixel_normalizer.mean.float(), self.pixel_normalizer.std().float()
+        scaled = image.to(torch.float32, copy=True).sub_(mean).div_(std)  # in place, as it is large
         return self.layers(nn.functional.pad(scaled, self.padding) if any(self.padding) else scaled)
+
+    def measure(self, images: Tensor) -> None:
+        self.pixel_normalizer.update(images.movedim(1, -1).reshape(-1, images.shape[1], 1, 1))
 
 
 class Expert(nn.Module):
@@ -197,13 +222,14 @@ class Expert(nn.Module):
 
     def __init__(self, inputs: HybridInputs, actions: ActionLayout, wiring: Wiring, args: Args) -> None:
         super().__init__()
+        self.bounds = Bounds(actions, wiring)
         self.num_options, self.num_choices = sum(actions.options), len(actions.options)
         self.obs_normalizer = Normalizer(*inputs.vector_guess, clip=wiring.clip_observations)
         self.critic_normalizer = Normalizer(np.zeros(wiring.critic_inputs))
         self.encoder = ImageEncoder(inputs.pictures) if inputs.image_shape[0] else None
         features = inputs.vector_size + (ImageEncoder.FEATURES if self.encoder else 0)
         self.actor = mlp(features, args.hidden, self.num_options + len(actions.low), last_gain=0.01)
-        self.critic = mlp(features + wiring.critic_inputs, args.hidden, 1, last_gain=1.0)
+        self.critic = mlp(features + wiring.critic_inputs, args.hidden, 1, last_gain=1.0, norm=args.critic_norm)
         self.log_std = nn.Parameter(torch.full((len(actions.low),), float(args.init_log_std)))
         # Choices differ in their number of options. Padding them to a [choice, option] table handles all at once.
         counts = torch.tensor(actions.options, dtype=torch.int64)[:, None]
@@ -233,13 +259,13 @@ class Expert(nn.Module):
             values = torch.addcmul(values, self.log_std.exp(), torch.randn_like(values))
         return torch.cat([scores.argmax(-1) + self.starts, values], dim=1)
 
-    def judge(self, features: Tensor, action_mask: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-probability of the actions' discrete part and of their continuous part, and the former's entropy."""
+    def judge(self, features: Tensor, action_mask: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The log-probabilities of the actions' discrete and continuous parts, the former's entropy, and the means."""
         log_probs, means = self.policy(features, action_mask)
         chosen = (actions[:, : self.num_choices] - self.starts).long()
         discrete = log_probs.gather(2, chosen[..., None]).sum((1, 2))
         continuous = gaussian_log_prob(actions[:, self.num_choices :], means, self.log_std)
-        return discrete, continuous, -(log_probs.exp() * log_probs).sum((1, 2))
+        return discrete, continuous, -(log_probs.exp() * log_probs).sum((1, 2)), means
 
 
 class Agent(nn.Module):
@@ -248,9 +274,10 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
         super().__init__()
         self.objectives: list[str] = description.get("objectives") or ["only"]
-        self.actions, self.wiring = ActionLayout(action_space), Wiring.of(description)
+        self.wiring = Wiring.of(description, scale_actions=args.scale_actions, clip_observations=args.norm_obs)
+        self.actions = ActionLayout(action_space)
         self.bounds = Bounds(self.actions, self.wiring)  # from the actor's −1 to 1 onto the env's own range
-        self.reader = HybridInputs(observation_space, self.actions, len(self.objectives), self.wiring)
+        self.reader = HybridInputs(observation_space, self.actions, len(self.objectives), self.wiring, np.float64)
         self.experts = [Expert(self.reader, self.actions, self.wiring, args) for _ in self.objectives]
         for number, expert in enumerate(self.experts):
             self.add_module(f"expert{number}", expert)
@@ -264,26 +291,21 @@ class Agent(nn.Module):
         inputs = self.inputs(observations, info)
         return inputs | {"critic_inputs": critic_inputs(info, len(inputs["obs"]), self.wiring)}
 
-    def forward(self, obs: Tensor, image: Tensor, action_mask: Tensor, objective: Tensor) -> Tensor:
-        """The policy without its noise. It asks every expert, since an exported graph cannot branch on its data."""
-        actions = self.experts[0].act(obs, image, action_mask, noisy=False)
+    def forward(
+        self, obs: Tensor, image: Tensor, action_mask: Tensor, objective: Tensor, noisy: bool = False
+    ) -> Tensor:
+        """The policy as it is evaluated and exported. It asks every expert, since a graph cannot branch on its data."""
+        actions = self.experts[0].act(obs, image, action_mask, noisy)
         for number, expert in enumerate(self.experts[1:], start=1):
-            actions = torch.where(
-                objective[:, None] == number, expert.act(obs, image, action_mask, noisy=False), actions
-            )
+            actions = torch.where(objective[:, None] == number, expert.act(obs, image, action_mask, noisy), actions)
         return self.bounds(actions)
 
     def sample(self, inputs: Batch) -> Tensor:
-        return self.by_objective(
-            inputs, lambda expert, x: expert.act(x["obs"], x["image"], x["action_mask"], noisy=True)
-        )
+        return self.by_objective(inputs, lambda expert, x: expert.act(x["obs"], x["image"], x["action_mask"], True))
 
     def values(self, inputs: Batch) -> Tensor:
-        def value(expert: Expert, x: Batch) -> Tensor:
-            features = expert.features(expert.obs_normalizer(x["obs"]), x["image"])
-            return expert.value(features, expert.critic_normalizer(x["critic_inputs"]))
-
-        return self.by_objective(inputs, value)
+        """The inputs' vectors are already normalised."""
+        return self.by_objective(inputs, lambda e, x: e.value(e.features(x["obs"], x["image"]), x["critic_inputs"]))
 
     def by_objective(self, inputs: Batch, function: Callable[[Expert, Batch], Tensor]) -> Tensor:
         """Apply a function to each expert and its own rows, and return the results in the order of the rows."""
@@ -303,7 +325,7 @@ def chunks(rows: Tensor) -> tuple[Tensor, ...]:
     return rows.split(128)
 
 
-class Chosen:
+class RowView:
     """Some rows of a column, in place of a copy of them."""
 
     def __init__(self, column: Tensor, rows: Tensor) -> None:
@@ -324,11 +346,11 @@ class Rollout:
         shape = (steps, len(first_inputs["obs"]))
         self.inputs = {name: np.repeat(rows[None], steps + 1, axis=0) for name, rows in first_inputs.items()}
         self.actions = np.zeros((*shape, action_size), np.float32)
-        self.rewards, self.result_reward, self.time_left = np.zeros((3, *shape), np.float32)
+        self.rewards, self.result_reward, self.time_left = np.zeros((3, *shape))
         self.terminated, self.valid = np.zeros((2, *shape), bool)
         # These two carry over from one rollout to the next.
         self.ended = np.zeros(shape[1], bool)
-        self.running_return = np.zeros(shape[1], np.float32)
+        self.running_return = np.zeros(shape[1])
 
 
 @torch.inference_mode()
@@ -355,11 +377,10 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
         for name, rows in agent.training_inputs(obs, info).items():
             rollout.inputs[name][row + 1, ids] = rows
         rollout.rewards[row, ids] = rewards
-        if args.spread_result:
-            rollout.result_reward[row, ids] = numbers(info, "result_reward") * numbers(info, "is_success")
-            rollout.time_left[row, ids] = numbers(info, "time_left")
         rollout.terminated[row, ids] = terminated
         rollout.valid[row, ids] = valid = ~(rollout.ended[ids] | info.get("fault", False))
+        if args.spread_result:
+            rollout.result_reward[row, ids], rollout.time_left[row, ids] = round_result(info, valid, terminated)
         rollout.ended[ids] = ended = terminated | truncated
         cursor[ids] = row + 1
         episodes.record(ids, rewards, valid, ended, info)
@@ -379,13 +400,17 @@ def spread_results(rollout: Rollout) -> None:
 
 
 def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Tensor:
-    """Divide rewards by the spread of the discounted return, so that one learning rate suits any reward's units."""
+    """Standardise the discounted return through its rewards, so that neither their units nor their offset matter.
+
+    Each step gives up the part of the mean return that does not pass on to the next state. That lowers every state's
+    value by the mean, and changes no advantage.
+    """
     returns = np.empty_like(rollout.rewards)
-    for t, (rewards, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
-        returns[t] = rollout.running_return = (gamma * rollout.running_return + rewards) * valid
-    device = normalizer.mean.device
-    normalizer.update(torch.from_numpy(returns[rollout.valid]).to(device))
-    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.limit, normalizer.limit)
+    for t, (reward, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
+        returns[t] = rollout.running_return = (gamma * rollout.running_return + reward) * valid
+    normalizer.update(normalizer.mean.new_tensor(returns[rollout.valid]))
+    rewards, passed_on = map(normalizer.mean.new_tensor, (rollout.rewards, gamma * ~rollout.terminated))
+    return (rewards - (1 - passed_on) * normalizer.mean) / normalizer.std()
 
 
 def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -420,10 +445,24 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
     if args.norm_reward:
         rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
     inputs = {name: torch.from_numpy(buffer).to(device).flatten(0, 1) for name, buffer in rollout.inputs.items()}
+    every_row, learned = (
+        torch.arange(len(inputs["obs"]), device=device),
+        nn.functional.pad(valid, (0, 0, 0, 1)).flatten(),
+    )
+    raw_obs, extra = inputs["obs"], inputs["critic_inputs"]
+    inputs["obs"], inputs["critic_inputs"] = (torch.empty_like(x, dtype=torch.float32) for x in (raw_obs, extra))
+    for number, expert in enumerate(agent.experts):  # each standardises its own rows
+        its, scale = inputs["objective"] == number, expert.obs_normalizer
+        inputs["obs"][its] = (
+            scale.absorb(raw_obs[its], raw_obs[its & learned]) if args.norm_obs else scale(raw_obs[its])
+        )
+        inputs["critic_inputs"][its] = expert.critic_normalizer.absorb(extra[its], extra[its & learned])
+        if expert.encoder and args.norm_obs and agent.wiring.measured_pictures:
+            rows = every_row[its & learned]
+            expert.encoder.measure(inputs["image"][rows[:: 1 + len(rows) // 32]])  # a few have pixels enough
     # Where the objective changes within an episode, one critic's value follows on from the other's.
-    every_row = torch.arange(len(inputs["obs"]), device=device)
     values = torch.cat([agent.values(select(inputs, rows)) for rows in chunks(every_row)]).view(-1, valid.shape[1])
-    advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)
+    advantages = gae(rewards.float(), values, terminated, valid, args.gamma, args.gae_lambda)
     images = inputs.pop("image")
     columns = inputs | {
         "actions": actions.flatten(0, 1),
@@ -433,13 +472,8 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
 
     batches = []
     for number, expert in enumerate(agent.experts):
-        its_rows = (valid.flatten() & (inputs["objective"][: valid.numel()] == number)).nonzero()[:, 0]
-        batch: dict[str, Any] = select(columns, its_rows) | {"image": Chosen(images, its_rows)}
-        extra, batch["critic_inputs"] = batch["critic_inputs"], expert.critic_normalizer(batch["critic_inputs"])
-        expert.critic_normalizer.update(extra)
-        raw_obs, batch["obs"] = batch["obs"], expert.obs_normalizer(batch["obs"])
-        if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
-            expert.obs_normalizer.update(raw_obs)
+        its_rows = every_row[learned & (inputs["objective"] == number)]
+        batch: dict[str, Any] = select(columns, its_rows) | {"image": RowView(images, its_rows)}
         parts = (select(batch, rows) for rows in chunks(every_row[: len(its_rows)]))
         judged = [expert.judge(expert.features(x["obs"], x["image"]), x["action_mask"], x["actions"]) for x in parts]
         batch["discrete"], batch["continuous"] = (torch.cat([part[n] for part in judged]) for n in (0, 1))
@@ -476,7 +510,7 @@ def critic_loss(values: Tensor, batch: Batch, args: Args) -> Tensor:
 def ppo_loss(agent: Expert, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """One expert's loss, and its parts for the log. Each kind of action is clipped on its own."""
     features = agent.features(batch["obs"], batch["image"])
-    discrete, continuous, discrete_entropy = agent.judge(features, batch["action_mask"], batch["actions"])
+    discrete, continuous, discrete_entropy, means = agent.judge(features, batch["action_mask"], batch["actions"])
     kinds = {}
     if agent.num_choices:
         kinds["discrete"] = discrete, discrete_entropy.mean()
@@ -484,12 +518,16 @@ def ppo_loss(agent: Expert, batch: Batch, args: Args) -> tuple[Tensor, dict[str,
         kinds["continuous"] = continuous, gaussian_entropy(agent.log_std)
     parts = {"value_loss": critic_loss(agent.value(features, batch["critic_inputs"]), batch, args)}
     for kind, (log_probs, entropy) in kinds.items():
-        loss, approx_kl, clipfrac = clipped_surrogate(log_probs - batch[kind], batch["advantages"], args.clip_coef)
+        log_ratio = log_probs - batch[kind]
+        loss, approx_kl, clipfrac = clipped_surrogate(log_ratio, batch["advantages"], args.clip_coef)
         parts |= {f"{kind}_policy_loss": loss, f"{kind}_entropy": entropy, f"{kind}_clipfrac": clipfrac}
-        for name, value in (("policy_loss", loss), ("entropy", entropy), ("approx_kl", approx_kl)):
-            parts[name] = parts[name] + value if name in parts else value
+        shares = {"policy_loss": loss, "entropy": entropy, "approx_kl": approx_kl, "clipfrac": clipfrac / len(kinds)}
+        for name, share in (shares | {"old_approx_kl": -log_ratio.detach().mean()}).items():
+            parts[name] = parts[name] + share if name in parts else share
     (policy_coef,), (vf_coef,), (ent_coef,) = args.policy_coef, args.vf_coef, args.ent_coef
-    return policy_coef * parts["policy_loss"] + vf_coef * parts["value_loss"] - ent_coef * parts["entropy"], parts
+    # Far beyond a bound, all noise is clipped to one action, and only this can bring the mean back.
+    actor_loss = parts["policy_loss"] + args.bounds_coef * agent.bounds.excess(means).square().sum(-1).mean()
+    return policy_coef * actor_loss + vf_coef * parts["value_loss"] - ent_coef * parts["entropy"], parts
 
 
 def args_by_objective(args: Args, count: int) -> list[Args]:
@@ -500,7 +538,7 @@ def args_by_objective(args: Args, count: int) -> list[Args]:
             flag = name.replace("_", "-")
             raise PpomuxError(f"--{flag} has {len(values)} values, but the env has {count} objective(s)")
     chosen: list[dict[str, Any]] = [{name: (v[n % len(v)],) for name, v in columns.items()} for n in range(count)]
-    return [dataclasses.replace(args, **coefficients) for coefficients in chosen]
+    return [replace(args, **coefficients) for coefficients in chosen]
 
 
 def update(agent: Expert, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
@@ -544,6 +582,29 @@ def steer(optimizer: torch.optim.Optimizer, kl: float, args: Args) -> None:
         group["throttle"] = min(1.0, group.get("throttle", 1.0) * min(max(change, 0.25), 1.2))
 
 
+@torch.no_grad()
+def decay(actor: nn.Module, rate: float, args: Args) -> None:
+    """Weights that the rewards do not keep up fade away, and with them the jitter that noisy gradients have left."""
+    for parameter in actor.parameters():
+        if parameter.ndim > 1:  # biases stay
+            parameter.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
+
+
+def entropy_scale(step: int, args: Args) -> float:
+    return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
+
+
+def update_expert(
+    expert: Expert, optimizer: torch.optim.Optimizer, batch: Batch, step: int, args: Args
+) -> dict[str, float]:
+    """An expert with fewer rows takes fewer minibatches, not smaller ones."""
+    minibatches = ranks.most(math.ceil(len(batch["returns"]) * args.num_minibatches / (args.num_envs * args.num_steps)))
+    args = replace(args, num_minibatches=minibatches, ent_coef=(args.ent_coef[0] * entropy_scale(step, args),))
+    stats = update(expert, optimizer, batch, args)
+    decay(nn.ModuleList(filter(None, [expert.encoder, expert.actor])), optimizer.param_groups[0]["lr"], args)
+    return stats
+
+
 def main(args: Args) -> Result:
     # `Run` holds all that is not learning: servers, seeds, the run folder, logs, evaluation and signals.
     with Run(args) as run:
@@ -560,18 +621,15 @@ def main(args: Args) -> Result:
                 collect(envs, agent, rollout, run.episodes, args)
             with run.updating():
                 scalars = {"charts/learning_rate": set_learning_rate(optimizer, run.step, args)}
-                batches = prepare(agent, rollout, args)
-                for objective, expert, batch, its_args in zip(
-                    agent.objectives, agent.experts, batches, settings, strict=True
-                ):
-                    share = len(batch["returns"]) / rollout.valid.size  # fewer rows make fewer minibatches, not smaller
-                    its_args.num_minibatches = ranks.most(math.ceil(share * args.num_minibatches))
-                    prefix = f"losses/{objective}/" if len(agent.experts) > 1 else "losses/"
-                    scalars |= {
-                        prefix + name: value for name, value in update(expert, optimizer, batch, its_args).items()
-                    }
-                kls = [value for tag, value in scalars.items() if tag.endswith("/approx_kl")]
-                steer(optimizer, max(kls, default=0.0), args)
+                work = zip(agent.objectives, agent.experts, prepare(agent, rollout, args), settings, strict=True)
+                stats = {
+                    name: update_expert(expert, optimizer, batch, run.step, own) for name, expert, batch, own in work
+                }
+                steer(optimizer, max(own.get("approx_kl", 0.0) for own in stats.values()), args)
+            for tag in set().union(*stats.values()):  # the mean over the objectives, and each one's own
+                values = {name: own[tag] for name, own in stats.items() if own}
+                scalars[f"losses/{tag}"] = sum(values.values()) / len(values)
+                scalars |= {f"losses/{name}/{tag}": value for name, value in values.items() if len(stats) > 1}
             run.report(scalars)
     return run.result
 

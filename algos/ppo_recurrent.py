@@ -9,13 +9,9 @@ be. This file adds:
 """
 
 import math
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the slow imports below needs no traceback
 
 import gymnasium as gym
 import numpy as np
@@ -29,7 +25,7 @@ from ppomux.algos.support.flags import Count, Finite, Fraction, Minibatches, Non
 from ppomux.algos.support.launch import launch
 from ppomux.algos.support.options import RunArgs
 from ppomux.algos.support.run import Result, Run
-from ppomux.algos.support.spaces import action_mask, critic_inputs, first_guess, flatten
+from ppomux.algos.support.spaces import FlatInputs, action_mask, critic_inputs
 from ppomux.algos.support.wiring import Wiring
 from ppomux.envs import SocketVectorEnv
 
@@ -43,6 +39,7 @@ class Args(RunArgs):
 
     algorithm: ClassVar[str] = "ppo_recurrent"
 
+    # --- rollout
     env_id: str = "CartPole-v1"
     """a robot task or any Gymnasium env, as Name-v0 or module:Name-v0"""
     total_timesteps: Count = 500_000
@@ -53,6 +50,54 @@ class Args(RunArgs):
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
+
+    # --- network
+    hidden: tuple[Count, ...] = (64,)
+    """the layer widths after the LSTM, in the actor and in the critic"""
+    memory: Count = 64
+    """the width of the LSTM, in the actor and in the critic"""
+    critic_norm: bool = False
+    """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
+    init_log_std: Finite = -0.5
+    """the log of the continuous actions' noise at the start"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and variance"""
+    scale_actions: bool = True
+    """map the policy's -1 to 1 onto the action's bounds"""
+
+    # --- advantage
+    gamma: Fraction = 0.97
+    """the discount factor γ"""
+    gae_lambda: Fraction = 0.9
+    """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
+    norm_reward: bool = True
+    """scale rewards so that discounted returns have unit variance"""
+    norm_adv: bool = True
+    """standardise each rollout's advantages"""
+
+    # --- loss
+    clip_coef: Positive = 0.2
+    """ε: how far an action's probability ratio may leave 1 and still pay off"""
+    clip_vloss: bool = True
+    """likewise stop rewarding the critic for moving far from its old values"""
+    vf_clip_coef: Positive | None = None
+    """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
+    vf_coef: NonNegative = 0.5
+    """the weight of the value loss"""
+    ent_coef: Finite = 0.0
+    """the weight of the entropy bonus"""
+    final_ent_scale: Finite = 1.0
+    """that weight moves linearly to this multiple of itself. Below 0, it ends by driving the noise down"""
+    bounds_coef: NonNegative = 0.01
+    """the weight of the loss that pulls the mean action back inside its bounds"""
+
+    # --- update
+    update_epochs: Count = 10
+    """passes over a rollout"""
+    num_minibatches: Minibatches = 4
+    """gradient steps per pass over a rollout"""
+    sequence_length: Count = 16
+    """how many steps back a gradient reaches; the memory itself lasts the whole episode"""
     learning_rate: NonNegative = 2e-3
     """Adam's step size at the start, and the most that it gets"""
     anneal_lr: bool = True
@@ -61,48 +106,12 @@ class Args(RunArgs):
     """where the annealing ends"""
     desired_kl: Positive | None = 0.03
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
-    gamma: Fraction = 0.97
-    """the discount factor γ"""
-    gae_lambda: Fraction = 0.9
-    """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
-    num_minibatches: Minibatches = 4
-    """gradient steps per pass over a rollout"""
-    update_epochs: Count = 10
-    """passes over a rollout"""
-    clip_coef: Positive = 0.2
-    """ε: how far an action's probability ratio may leave 1 and still pay off"""
-    clip_vloss: bool = True
-    """likewise stop rewarding the critic for moving far from its old values"""
-    vf_clip_coef: Positive | None = None
-    """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
-    ent_coef: Finite = 0.0
-    """the weight of the entropy bonus"""
-    final_ent_scale: Finite = 1.0
-    """that weight moves linearly to this multiple of itself. Below 0, it ends by driving the noise down"""
-    vf_coef: NonNegative = 0.5
-    """the weight of the value loss"""
-    bounds_coef: NonNegative = 0.01
-    """the weight of the loss that pulls the mean action back inside its bounds"""
-    weight_decay: NonNegative = 0.0
-    """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
-    max_grad_norm: Positive = 0.5
-    """longer gradients are scaled down to this length"""
     target_kl: Positive | None = None
     """end an update after a pass whose mean KL divergence is above this"""
-    norm_adv: bool = True
-    """standardise each rollout's advantages"""
-    norm_obs: bool = True
-    """standardise observations by their running mean and variance"""
-    norm_reward: bool = True
-    """scale rewards so that discounted returns have unit variance"""
-    hidden: tuple[Count, ...] = (64,)
-    """the layer widths after the LSTM, in the actor and in the critic"""
-    memory: Count = 64
-    """the width of the LSTM, in the actor and in the critic"""
-    sequence_length: Count = 16
-    """how many steps back a gradient reaches; the memory itself lasts the whole episode"""
-    init_log_std: Finite = -0.5
-    """the log of the continuous actions' noise at the start"""
+    max_grad_norm: Positive = 0.5
+    """longer gradients are scaled down to this length"""
+    weight_decay: NonNegative = 0.0
+    """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,7 +122,10 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Normalizer(nn.Module):
-    """A running mean and variance. They are buffers, so they are saved and exported with the weights."""
+    """A running mean and variance. They are buffers, so they are saved and exported with the weights.
+
+    They have double precision, so that a value such as 1e9 ± 1 is seen as clearly as 0 ± 1.
+    """
 
     mean: Tensor
     var: Tensor
@@ -123,22 +135,29 @@ class Normalizer(nn.Module):
         """`mean` and `std` give the shape, and stand until the first update."""
         super().__init__()
         self.limit = 10.0 if clip else math.inf
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
-        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float32) ** 2)
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
+        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float64) ** 2)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def std(self) -> Tensor:
-        return (self.var + 1e-8).sqrt()
+        """Nothing was learned about a value that never varied, so it gets an infinite spread, which turns it into 0."""
+        return torch.where(self.var > (1e-13 * self.mean) ** 2, self.var.sqrt(), math.inf)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std()).clamp(-self.limit, self.limit)
+        return ((x - self.mean) / self.std()).float().clamp(-self.limit, self.limit)
 
     def update(self, x: Tensor) -> None:
-        count, mean, var = moments(x)
+        count, mean, var = moments(x.double())
         self.count += count.long()
-        share, shift = count / self.count.clamp(min=1), mean - self.mean
-        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * shift**2)
-        self.mean += share * shift
+        share = count / self.count.clamp(min=1)
+        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean) ** 2)
+        self.mean.lerp_(mean, share)
+
+    def absorb(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Standardise `x` as the policy saw it, and only then take in its `rows`. The first time, measure first."""
+        as_seen = self(x) if self.count else None
+        self.update(rows)
+        return self(x) if as_seen is None else as_seen
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
@@ -165,10 +184,10 @@ def gaussian_entropy(log_std: Tensor) -> Tensor:
 class Network(nn.Module):
     """An LSTM, then layers that see both its output and the input. A state is the LSTM's two vectors side by side."""
 
-    def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float) -> None:
+    def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float, norm: bool = False) -> None:
         super().__init__()
         self.lstm = nn.LSTM(inputs, args.memory, batch_first=True)
-        self.head = mlp(inputs + 2 * args.memory, args.hidden, outputs, last_gain)
+        self.head = mlp(inputs + 2 * args.memory, args.hidden, outputs, last_gain, norm)
         for parameter in self.lstm.parameters():
             nn.init.orthogonal_(parameter) if parameter.ndim > 1 else nn.init.zeros_(parameter)
         # Orthogonal weights would spread a few inputs so thinly over all the gates that the memory starts nearly blank.
@@ -186,26 +205,38 @@ class Network(nn.Module):
         outputs, state = self(rows[:, None], state)
         return outputs[:, 0], state
 
+    def along(self, sequences: Tensor, state: Tensor, real: Tensor) -> Tensor:
+        """The outputs for padded sequences. Short ones run apart from long ones, or most work would go into padding."""
+        quarter = real.shape[1] // 4
+        if quarter < 8 or real[:, quarter].all():
+            return self(sequences, state)[0]
+        long = real[:, quarter]
+        short = self.along(sequences[~long, :quarter], state[~long], real[~long, :quarter])
+        outputs = short.new_zeros(*real.shape, short.shape[2])
+        outputs[~long, :quarter], outputs[long] = short, self(sequences[long], state[long])[0]
+        return outputs
+
 
 class Agent(nn.Module):
     """The actor gives logits for each discrete choice, then the means of the continuous values."""
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
         super().__init__()
-        self.observation_space, self.wiring = observation_space, Wiring.of(description)
+        self.wiring = Wiring.of(description, scale_actions=args.scale_actions, clip_observations=args.norm_obs)
+        self.reader = FlatInputs(observation_space, self.wiring)
         self.actions = ActionLayout(action_space)
         self.bounds = Bounds(self.actions, self.wiring)  # from the actor's −1 to 1 onto the env's own range
-        self.obs_normalizer = Normalizer(*first_guess(observation_space), clip=self.wiring.clip_observations)
+        self.obs_normalizer = Normalizer(*self.reader.first_guess, clip=self.wiring.clip_observations)
         self.critic_normalizer = Normalizer(np.zeros(self.wiring.critic_inputs))
         self.return_normalizer = Normalizer()
         obs_size, self.num_options = len(self.obs_normalizer.mean), sum(self.actions.options)
         self.actor = Network(obs_size, self.num_options + len(self.actions.low), args, last_gain=0.01)
-        self.critic = Network(obs_size + self.wiring.critic_inputs, 1, args, last_gain=1.0)
+        self.critic = Network(obs_size + self.wiring.critic_inputs, 1, args, last_gain=1.0, norm=args.critic_norm)
         self.log_std = nn.Parameter(torch.full((len(self.actions.low),), float(args.init_log_std)))
 
     def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         """The arguments of `forward` besides the state, from what an env returned."""
-        obs = flatten(self.observation_space, observations)
+        obs = self.reader.read(observations, info)
         return {"obs": obs, "action_mask": action_mask(info, len(obs), self.actions)}
 
     def training_inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -215,9 +246,9 @@ class Agent(nn.Module):
     def initial_state(self, count: int) -> Tensor:
         return self.log_std.new_zeros(count, 2 * self.actor.lstm.hidden_size)
 
-    def forward(self, obs: Tensor, action_mask: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The policy without its noise, from raw observations to legal actions: what is evaluated and exported."""
-        actions, state = self.act(obs, action_mask, state, noisy=False)
+    def forward(self, obs: Tensor, action_mask: Tensor, state: Tensor, noisy: bool = False) -> tuple[Tensor, Tensor]:
+        """The policy from raw observations to legal actions: what is evaluated and exported."""
+        actions, state = self.act(obs, action_mask, state, noisy)
         return self.bounds(actions), state
 
     def act(self, obs: Tensor, action_mask: Tensor, state: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
@@ -259,11 +290,11 @@ class Rollout:
         first["state"] = agent.initial_state(shape[1]).cpu().numpy()
         self.inputs = {name: np.repeat(rows[None], steps + 1, axis=0) for name, rows in first.items()}
         self.actions = np.zeros((*shape, agent.actions.size), np.float32)
-        self.rewards = np.zeros(shape, np.float32)
+        self.rewards = np.zeros(shape)
         self.terminated, self.valid = np.zeros((2, *shape), bool)
         # These three carry over from one rollout to the next.
         self.ended = np.zeros(shape[1], bool)
-        self.running_return = np.zeros(shape[1], np.float32)
+        self.running_return = np.zeros(shape[1])
         self.critic_state = agent.initial_state(shape[1])
 
 
@@ -302,13 +333,17 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
 
 
 def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Tensor:
-    """Divide rewards by the spread of the discounted return, so that one learning rate suits any reward's units."""
+    """Standardise the discounted return through its rewards, so that neither their units nor their offset matter.
+
+    Each step gives up the part of the mean return that does not pass on to the next state. That lowers every state's
+    value by the mean, and changes no advantage.
+    """
     returns = np.empty_like(rollout.rewards)
-    for t, (rewards, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
-        returns[t] = rollout.running_return = (gamma * rollout.running_return + rewards) * valid
-    device = normalizer.mean.device
-    normalizer.update(torch.from_numpy(returns[rollout.valid]).to(device))
-    return (torch.from_numpy(rollout.rewards).to(device) / normalizer.std()).clamp(-normalizer.limit, normalizer.limit)
+    for t, (reward, valid) in enumerate(zip(rollout.rewards, rollout.valid, strict=True)):
+        returns[t] = rollout.running_return = (gamma * rollout.running_return + reward) * valid
+    normalizer.update(normalizer.mean.new_tensor(returns[rollout.valid]))
+    rewards, passed_on = map(normalizer.mean.new_tensor, (rollout.rewards, gamma * ~rollout.terminated))
+    return (rewards - (1 - passed_on) * normalizer.mean) / normalizer.std()
 
 
 def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -342,6 +377,7 @@ def cut(valid: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
                 sequences.append([])
             if is_valid:
                 sequences[-1].append(t * valid.shape[1] + env)
+    length = max(map(len, sequences), default=1)
     rows = np.array([rows + rows[-1:] * (length - len(rows)) for rows in sequences], np.int64).reshape(-1, length)
     return rows, np.arange(length) < np.array([len(rows) for rows in sequences])[:, None]
 
@@ -355,14 +391,12 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     inputs = {name: torch.from_numpy(buffer).to(device) for name, buffer in rollout.inputs.items()}
     if args.norm_reward:
         rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
-    obs = agent.obs_normalizer(inputs["obs"])
-    critic_obs = torch.cat([obs, agent.critic_normalizer(inputs["critic_inputs"])], dim=-1)
-    if args.norm_obs:  # for the next rollout: this one is learned from exactly as the policy saw it
-        agent.obs_normalizer.update(inputs["obs"][:-1][valid])
-    agent.critic_normalizer.update(inputs["critic_inputs"][:-1][valid])
+    raw_obs, extra = inputs["obs"], inputs["critic_inputs"]
+    obs = agent.obs_normalizer.absorb(raw_obs, raw_obs[:-1][valid]) if args.norm_obs else agent.obs_normalizer(raw_obs)
+    critic_obs = torch.cat([obs, agent.critic_normalizer.absorb(extra, extra[:-1][valid])], dim=-1)
 
-    # The critic did not run during the rollout, so it lives through it now.
-    values, critic_states = rewards.new_zeros(obs.shape[:2]), torch.zeros_like(inputs["state"])
+    # The critic did not run during the rollout, so it goes through it now, step by step.
+    values, critic_states = obs.new_zeros(obs.shape[:2]), torch.zeros_like(inputs["state"])
     critic_states[0] = rollout.critic_state
     for t in range(len(obs)):
         value, state = agent.critic.step(critic_obs[t], critic_states[t])
@@ -370,7 +404,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
         if t < len(valid):
             critic_states[t + 1] = state * valid[t, :, None]
     rollout.critic_state = critic_states[-1]
-    advantages = gae(rewards, values, terminated, valid, args.gamma, args.gae_lambda)
+    advantages = gae(rewards.float(), values, terminated, valid, args.gamma, args.gae_lambda)
     returns = values[:-1] + advantages
     if args.norm_adv:
         advantages[valid] = standardize(advantages[valid])
@@ -381,7 +415,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     columns = {name: column[: len(valid)].flatten(0, 1) for name, column in columns.items()}
     outputs, _ = agent.actor.step(columns["obs"], columns["state"])
     columns["log_probs"], _ = agent.judge(outputs, columns["action_mask"], columns["actions"])
-    rows, real = (torch.from_numpy(a).to(device) for a in cut(rollout.valid, min(args.sequence_length, len(valid))))
+    rows, real = (torch.from_numpy(a).to(device) for a in cut(rollout.valid, args.sequence_length))
     return {name: c[rows[:, 0] if name.endswith("state") else rows] for name, c in columns.items()} | {"real": real}
 
 
@@ -411,8 +445,8 @@ def critic_loss(values: Tensor, batch: Batch, args: Args) -> Tensor:
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss to minimise, and its parts for the log. Both networks run along each sequence from its state."""
     real = batch["real"]
-    outputs = agent.actor(batch["obs"], batch["state"])[0][real]
-    values = agent.critic(batch["critic_obs"], batch["critic_state"])[0][real].squeeze(-1)
+    outputs = agent.actor.along(batch["obs"], batch["state"], real)[real]
+    values = agent.critic.along(batch["critic_obs"], batch["critic_state"], real)[real].squeeze(-1)
     batch = {
         name: batch[name][real] for name in ("action_mask", "actions", "log_probs", "advantages", "values", "returns")
     }
@@ -476,9 +510,13 @@ def steer(optimizer: torch.optim.Optimizer, kl: float, args: Args) -> None:
 @torch.no_grad()
 def decay(actor: nn.Module, rate: float, args: Args) -> None:
     """Weights that the rewards do not keep up fade away, and with them the jitter that noisy gradients have left."""
-    for layer in actor.modules():
-        if isinstance(layer, nn.Linear):
-            layer.weight.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
+    for parameter in actor.parameters():
+        if parameter.ndim > 1:  # biases stay
+            parameter.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
+
+
+def entropy_scale(step: int, args: Args) -> float:
+    return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
 
 
 def main(args: Args) -> Result:
@@ -495,7 +533,7 @@ def main(args: Args) -> Result:
                 collect(envs, agent, rollout, run.episodes, args.lockstep)
             with run.updating():
                 rate = set_learning_rate(optimizer, run.step, args)
-                ent_coef = args.ent_coef * (1 + (args.final_ent_scale - 1) * run.step / args.total_timesteps)
+                ent_coef = args.ent_coef * entropy_scale(run.step, args)
                 stats = update(agent, optimizer, prepare(agent, rollout, args), replace(args, ent_coef=ent_coef))
                 decay(agent.actor, rate, args)
                 steer(optimizer, stats.get("approx_kl", 0.0), args)

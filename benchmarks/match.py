@@ -23,6 +23,7 @@ sys.path.append(str(ROOT := Path(__file__).resolve().parent.parent))  # benchmar
 
 from ppomux.commands import video
 from ppomux.envs.robocup.codec import parse_percept
+from ppomux.envs.robocup.driver import choose_graphics
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame
 
@@ -152,13 +153,14 @@ def shoot(number: int, options: Options) -> tuple[float | None, list[bytes]]:
 
 def goals(options: Options) -> None:
     if options.gif:
-        video.prepare(options.gif, "T1Kick-v0")
+        video.prepare(options.gif)
     with ThreadPoolExecutor(options.jobs) as pool:
         trials = list(pool.map(lambda number: shoot(number, options), range(options.trials)))
     scored = [(seconds, percepts) for seconds, percepts in trials if seconds is not None and seconds <= TRIAL_SECONDS]
     times = [seconds for seconds, _ in scored] or [np.nan]
     print(f"{len(scored)} of {len(trials)} scored, in a median of {np.median(times):.0f} s, at most {max(times):.0f} s")
     if options.gif and scored:
+        choose_graphics()
         from benchmarks.replay import draw
 
         draw(min(scored, key=lambda goal: goal[0])[1], GOAL_LINE, options.gif)

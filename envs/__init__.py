@@ -36,8 +36,3 @@ __all__ = [
     "register_task",
     "set_defaults",
 ]
-
-if __name__ == "envs":  # in a checkout, the name of release 0.1 finds this folder itself
-    from ppomux.released import hand_over
-
-    hand_over(__name__)

@@ -92,3 +92,21 @@ def one_line(space: gym.Space) -> str:
     if isinstance(space, gym.spaces.Box) and len(str(space)) > 60:
         return f"Box({space.shape}, {space.dtype})"
     return " ".join(str(space).split())[:200]
+
+
+def difference(first: gym.Space, second: gym.Space) -> tuple[str, str] | None:
+    """Words for each of two spaces that show how they differ, or None if they do not."""
+    if first == second:
+        return None
+    words = one_line(first), one_line(second)
+    if words[0] != words[1] or len(leaves(first)) != len(leaves(second)):
+        return words
+    for name, *pair in zip(leaf_names(first, "value"), leaves(first), leaves(second), strict=True):
+        if pair[0] != pair[1] and one_line(pair[0]) == one_line(pair[1]) and isinstance(pair[0], gym.spaces.Box):
+            end = "high" if np.array_equal(*(vars(leaf)["low"] for leaf in pair)) else "low"
+            bounds = [getattr(leaf, end) for leaf in pair]
+            one, other = (f"{words[0]} whose {first_value(f'{name}.{end}', b, bounds[0] != bounds[1])}" for b in bounds)
+            return one, other
+        if pair[0] != pair[1]:
+            return f"{name} in {one_line(pair[0])}", f"{name} in {one_line(pair[1])}"
+    return words

@@ -11,6 +11,8 @@ from ppomux.envs.robocup.tasks.route import Route
 from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.envs.robocup.tasks.walk import Walk
 
+_before = set(gym.registry)
+
 register_task("T1Stand-v0", Stand)
 register_task("T1Walk-v0", Walk)
 register_task("T1Walk-v1", MatchWalk)
@@ -18,10 +20,11 @@ register_task("T1GetUp-v0", GetUp)
 register_task("T1Kick-v0", Kick)
 register_task("T1Route-v0", Route)
 register_task("T1BaseWalk-v0", BaseWalk)
+# This is set by id and not in the class, because a subclass may need what the draft leaves out.
 for name in ("T1Walk-v0", "T1Walk-v1", "T1Kick-v0"):
-    set_defaults(name, physics="draft")  # here and not in the class: a subclass may need what the draft leaves out
+    set_defaults(name, physics="draft")
 
-gym.register("Arena-v0", "ppomux.envs.arena:Arena")
+gym.register("Arena-v0", "ppomux.envs.games.arena:Arena")
 set_defaults(
     "Arena-v0",
     total_timesteps=200_000,
@@ -40,7 +43,7 @@ set_defaults(
 gym.register("Unity-v0", "ppomux.envs.factory:make_unity", vector_entry_point="ppomux.envs.factory:make_unity")
 set_defaults("Unity-v0", eval_interval=0)  # an evaluation needs a second game, and there is only one editor
 
-gym.register("OpenSimRun-v0", "ppomux.envs.opensim_run:OpenSimRun", max_episode_steps=1000)
+gym.register("OpenSimRun-v0", "ppomux.envs.games.opensim_run:OpenSimRun", max_episode_steps=1000)
 set_defaults(
     "OpenSimRun-v0",
     num_envs=8,
@@ -57,10 +60,10 @@ set_defaults(
     eval_episodes=4,
 )
 
-gym.register("OpenSimRun-v1", "ppomux.envs.opensim_course:OpenSimCourse", max_episode_steps=1000)
+gym.register("OpenSimRun-v1", "ppomux.envs.games.opensim_course:OpenSimCourse", max_episode_steps=1000)
 set_defaults(
     "OpenSimRun-v1",
-    wrappers=("ppomux.envs.opensim_stride:Stride",),
+    wrappers=("ppomux.envs.games.opensim_stride:Stride",),
     num_envs=8,
     num_steps=32,
     num_minibatches=4,
@@ -73,3 +76,5 @@ set_defaults(
     eval_interval=20_000,
     eval_episodes=2,
 )
+
+BUILT_IN = frozenset(gym.registry.keys() - _before)

@@ -18,11 +18,16 @@ class SimulatorError(PpomuxError):
     """The user's env raised an exception in its server. The message holds its traceback."""
 
 
+def cannot_draw(error: Exception) -> str:
+    cause = " ".join(str(error).split())[:120]
+    return f"MuJoCo cannot draw here: install OSMesa (apt install libosmesa6), and leave MUJOCO_GL unset ({cause})"
+
+
 class Driver(ABC):
     """Speaks one protocol for all of a vector env's connections. It does no I/O: bytes in, bytes out.
 
     Each message gets one answer. A method that is given an answer raises `ProtocolError` if it is not a good one.
-    It also has the `Manners` that a pool asks for.
+    It also has the `LinkRules` that a pool asks for.
     """
 
     observation_space: gym.Space

@@ -1,16 +1,17 @@
 """Builds the `SocketVectorEnv` for an env id: the right driver and the right servers."""
 
+import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from ppomux.envs import values
-from ppomux.envs.registry import env_name, find_spec, robot_task
+from ppomux.envs.registry import env_name, find_spec, id_of, robot_task
 from ppomux.envs.remote.driver import RemoteDriver
-from ppomux.envs.remote.recipe import Recipe
+from ppomux.envs.remote.maker import EnvMaker
 from ppomux.envs.robocup.driver import RobotDriver
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.unity.driver import ENV_ID as UNITY
@@ -19,12 +20,13 @@ from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError
 from ppomux.net.process import usable_cores
 
+T = TypeVar("T", bound=Task)
 OFFICIAL_SERVER_MEMORY = 200 << 20  # bytes, at the least
 _SERVER_OPTIONS = ("connect", "envs_per_server", "log_dir", "step_timeout", "server_memory_limit", "on_tick")
 
 
 def make(
-    env_id: str,
+    env_id: str | type,
     num_envs: int = 1,
     *,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -52,7 +54,8 @@ def make(
     """
     given = (connect, envs_per_server, log_dir, step_timeout, server_memory_limit, on_tick)
     options: dict[str, Any] = dict(zip(_SERVER_OPTIONS, given, strict=True), render_mode=render_mode)
-    env_kwargs = dict(env_kwargs or {})
+    env_id, env_kwargs = id_of(env_id), dict(env_kwargs or {})
+    wrappers = (wrappers,) if isinstance(wrappers, str) else tuple(wrappers)
     if task := robot_task(env_id):
         unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
         _refuse(unusable, f"is for Gymnasium envs, and {env_id} is a robot task")
@@ -62,9 +65,6 @@ def make(
         raise PpomuxError(f"--action-repeat must be from 1 to 65535, got {action_repeat}")
     if connect is None:
         find_spec(env_id)
-    else:
-        unusable = {"--env-kwargs": env_kwargs, "--wrappers": wrappers, "--env-index": env_index}
-        _refuse(unusable, "cannot reach the servers of --connect, which make their own envs: give it to ppomux serve")
     unusable = {f"--server {server}": server != "fast", "--physics draft": physics == "draft"}
     unusable |= {"--reward-weights": reward_weights}
     _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
@@ -72,19 +72,25 @@ def make(
         unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
         _refuse(unusable | {"--connect": connect}, f"is not for {UNITY}")
         return make_games(num_envs, env_kwargs, first_index, seed, options)
-    if render_mode:
-        env_kwargs["render_mode"] = render_mode
-    recipe = Recipe(env_id, env_kwargs, (wrappers,) if isinstance(wrappers, str) else tuple(wrappers), env_index)
-    command = ["ppomux.envs.remote", values.encode(vars(recipe), "env_kwargs").decode()]
     driver = RemoteDriver(env_name(env_id), num_envs, action_repeat, None if connect else first_index, seed)
-    return SocketVectorEnv(driver, num_envs, command, **options)
+    if connect is None:
+        maker = EnvMaker(
+            env_id, env_kwargs | ({"render_mode": render_mode} if render_mode else {}), wrappers, env_index
+        )
+        return SocketVectorEnv(driver, num_envs, ["ppomux.envs.remote"], server_input=maker.packed(), **options)
+    envs = SocketVectorEnv(driver, num_envs, [], **options)
+    if env_kwargs or wrappers:
+        envs.expect_served(env_kwargs, wrappers)
+    return envs
 
 
-def make_robots(num_envs: int, task: type[Task], server: str = "fast", **kwargs: Any) -> SocketVectorEnv:
-    """The entry point for `gym.make_vec`, which passes the task's arguments and the env's in one heap."""
+def make_robots(num_envs: int, task: str, server: str = "fast", **kwargs: Any) -> SocketVectorEnv:
+    """The entry point for `gym.make_vec`, which passes the task's arguments and the env's together."""
     options = {name: kwargs.pop(name, None) for name in (*_SERVER_OPTIONS, "render_mode")}
     physics, reward_weights = kwargs.pop("physics", None), kwargs.pop("reward_weights", None)
-    return _robots(num_envs, task, kwargs, server, physics, reward_weights, options)
+    task_class = robot_task(task)
+    assert task_class
+    return _robots(num_envs, task_class, kwargs, server, physics, reward_weights, options)
 
 
 def make_unity(num_envs: int = 0, **kwargs: Any) -> SocketVectorEnv:
@@ -105,6 +111,8 @@ def _robots(
     options: dict[str, Any],
 ) -> SocketVectorEnv:
     _check_sizes(num_envs, options["envs_per_server"])
+    if not options["connect"]:
+        expect_robots()
     for name, weight in (reward_weights or {}).items():
         if not isinstance(values.plain(weight, name), int | float) or not math.isfinite(weight):
             raise PpomuxError(f"--reward-weights takes finite numbers, got {name}={weight!r}")
@@ -134,7 +142,13 @@ def _light_robots_per_server(num_envs: int) -> int:
     return math.ceil(num_envs / min(free, math.ceil(num_envs / 10)))
 
 
-def make_task(task_class: type[Task], num_envs: int, kwargs: dict[str, Any]) -> Task:
+def expect_robots() -> None:
+    """On Python 3.14, pip cannot install their package along with ppomux."""
+    if not importlib.util.find_spec("rcsssmj"):
+        raise PpomuxError("the robots need one more package: run pip install --no-deps rcsssmj==0.2.1")
+
+
+def make_task(task_class: type[T], num_envs: int, kwargs: dict[str, Any]) -> T:
     limit = values.plain(kwargs.pop("max_episode_steps", None), "max_episode_steps")
     if limit is not None and not (isinstance(limit, int | float) and limit >= 1 and float(limit).is_integer()):
         raise PpomuxError(f"max_episode_steps must be a positive whole number, got {limit!r}")

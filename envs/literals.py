@@ -65,3 +65,13 @@ def parse_call(text: str, flag: str) -> tuple[str, list[Any], dict[str, Any]]:
         return name.strip(), list(map(ast.literal_eval, call.args)), keywords
     except _NOT_A_LITERAL:
         raise PpomuxError(f"bad {flag} {text[:80]!r}: expected module:Name or 'module:Name(1, key=\"text\")'") from None
+
+
+def parse_size(text: str | None) -> int | None:
+    """Bytes, from a size such as 8G, 1.5GiB or 500M."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([KMGT])(?:I?B)?", text.strip().upper())
+    if not match or not float(match[1]):
+        raise PpomuxError(f"bad size {text!r}: expected a number and a unit, such as 8G or 500M")
+    return int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2])))

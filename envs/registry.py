@@ -10,7 +10,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -20,6 +20,9 @@ from ppomux.envs.robocup.task import Task
 from ppomux.net.errors import PpomuxError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {}
+_TASKS: dict[str, type[Task]] = {}
+_CLASSES: dict[str, type] = {}  # that were given in place of an id
+_ROBOT_ENV = "ppomux.envs.robocup.single:RobotEnv"
 
 
 class UnknownEnvError(PpomuxError):
@@ -30,12 +33,21 @@ def register_task(env_id: str, task: type[Task]) -> None:
     """Make a robot task known to `--env-id`, `ppomux.make`, `gym.make` and `gym.make_vec`."""
     gym.register(
         env_id,
-        "ppomux.envs.robocup.single:RobotEnv",
+        _ROBOT_ENV,
         vector_entry_point="ppomux.envs.factory:make_robots",
         max_episode_steps=task.max_episode_steps,
-        kwargs={"task": task},
+        kwargs={"task": env_id},
     )
-    set_defaults(env_id, **task.defaults)
+    _TASKS[env_id] = task
+    set_defaults(env_id, **{"scale_actions": False} | task.defaults)  # a task has its own action_scale
+
+
+def id_of(env: str | type) -> str:
+    """An id as it is, and a class as module:Class, by which it is found again."""
+    if not isinstance(env, type):
+        return env
+    _CLASSES[env_id := f"{env.__module__}:{env.__name__}"] = env
+    return env_id
 
 
 def set_defaults(env_id: str, **flags: Any) -> None:
@@ -50,6 +62,8 @@ def env_name(env_id: str) -> str:
 
 def import_users_module(name: str) -> ModuleType:
     """Import from the working directory if the module is there, even if an installed package has the same name."""
+    if name.endswith(".__main__"):  # a stored file can name modules, and importing such a one would run a program
+        raise PpomuxError(f"{name} is a program, and not a module to import")
     here, top = os.getcwd(), name.partition(".")[0]
     ours = Path(here, *name.split("."))
     if top != name and top not in sys.modules and (ours.with_suffix(".py").is_file() or ours.is_dir()):
@@ -67,15 +81,21 @@ def import_users_module(name: str) -> ModuleType:
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """Look up `Name-v0` or `module:Name-v0`. The module may lie in the working directory."""
+    """Look up `Name-v0`, `module:Name-v0` or `module:Class`. The module may lie in the working directory."""
     module, _, name = env_id.rpartition(":")
-    if module:
+    found = _CLASSES.get(env_id)
+    if module and not found:
         if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
             raise UnknownEnvError(f"unknown env {env_id}: expected a module's name before the colon, not a file's")
         try:
-            import_users_module(module)
+            found = getattr(import_users_module(module), name, None)
         except ModuleNotFoundError as error:
             raise UnknownEnvError(f"unknown env {env_id}: there is no module named {error.name!r}") from None
+    if isinstance(found, type) and issubclass(found, gym.Env):
+        return EnvSpec(name, cast(Any, found))
+    if isinstance(found, type) and issubclass(found, Task) and _TASKS.get(name) is not found:
+        gym.registry.pop(name, None)
+        register_task(name, found)
     if name not in gym.registry:
         close = difflib.get_close_matches(name, gym.registry, 1)
         raise UnknownEnvError(f"unknown env {env_id}" + (f": did you mean {close[0]}?" if close else ""))
@@ -85,10 +105,10 @@ def find_spec(env_id: str) -> EnvSpec:
 def robot_task(env_id: str) -> type[Task] | None:
     """The task behind an id, or None for any other env, also one that only a remote server knows."""
     try:
-        task = find_spec(env_id).kwargs.get("task")
+        spec = find_spec(env_id)
     except UnknownEnvError:
         return None
-    return task if isinstance(task, type) and issubclass(task, Task) else None
+    return _TASKS.get(spec.kwargs["task"]) if spec.entry_point == _ROBOT_ENV else None
 
 
 def tuned_defaults(env_id: str) -> dict[str, Any]:

@@ -1,13 +1,12 @@
-"""Python values as plain data, for the wire and for checkpoints. Nothing is pickled."""
+"""Python values as plain data, for calls on the wire and for checkpoints. Nothing is pickled."""
 
-import dataclasses
-import enum
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
+import msgspec
 import numpy as np
 
 from ppomux.envs.spaces_json import space_from_json, space_to_json
@@ -16,25 +15,17 @@ from ppomux.net.errors import PpomuxError, ProtocolError
 
 def plain(value: Any, name: str) -> Any:
     """The value in built-in types alone: NumPy's become Python's, and paths become text. `name` is for the error."""
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist(), name)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, enum.Enum):
-        return plain(value.value, name)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return plain(dataclasses.asdict(value), name)
-    if isinstance(value, Mapping):
-        return {plain(key, name): plain(item, f"{name}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [plain(item, name) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if value is None:
-        return None
-    for kind in (bool, int, float, str):
-        if isinstance(value, kind):
-            return cast(Any, kind)(value)
-    raise PpomuxError(f"{name} holds a {type(value).__name__}: use numbers, text, arrays, and lists or dicts of those")
+
+    def other(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        raise PpomuxError(
+            f"{name} holds a {type(value).__name__}: use numbers, text, arrays, and lists or dicts of those"
+        )
+
+    return msgspec.to_builtins(value, enc_hook=other)
 
 
 def encode(value: Any, name: str) -> bytes:

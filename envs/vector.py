@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from gymnasium.vector.utils import batch_space
 
 from ppomux.envs.batches import take
 from ppomux.envs.driver import Driver, Info, Results
+from ppomux.envs.literals import parse_call, parse_pairs
+from ppomux.envs.values import plain
 from ppomux.net.address import Address, parse_addresses
 from ppomux.net.errors import PpomuxError, ProtocolError, ServerError
 from ppomux.net.mux import MAX_CONNECTIONS
@@ -60,6 +62,7 @@ class SocketVectorEnv(VectorEnv):
         num_envs: int,
         server_command: Sequence[str],
         *,
+        server_input: bytes = b"",
         connect: str | None = None,
         envs_per_server: int | None = None,
         log_dir: str | Path | None = None,
@@ -70,7 +73,9 @@ class SocketVectorEnv(VectorEnv):
     ) -> None:
         scratch = None if log_dir else Path(tempfile.mkdtemp(prefix="ppomux-"))
         try:
-            servers = _assign_servers(num_envs, server_command, connect, envs_per_server, Path(log_dir or str(scratch)))
+            servers = _assign_servers(
+                num_envs, server_command, server_input, connect, envs_per_server, Path(log_dir or str(scratch))
+            )
             self._pool = Pool(servers, driver, step_timeout or driver.timeout, server_memory_limit)
         except BaseException:
             _release(None, driver, scratch)
@@ -236,8 +241,23 @@ class SocketVectorEnv(VectorEnv):
         self._call({env: {"set": name, "value": value} for env, value in zip(ids, values, strict=True)})
 
     def set_progress(self, share: float) -> None:
-        """Tell a robot task what share of its training is done, for a curriculum."""
+        """Tell the envs what share of their training is done, for a curriculum. 1 means an evaluation."""
         self._driver.set_progress(share)
+
+    def expect_served(self, env_kwargs: Mapping[str, Any], wrappers: Sequence[str]) -> None:
+        """Close and refuse unless the servers of --connect make their envs with just these arguments and wrappers."""
+        served = self.description.get("served", {"env_kwargs": (), "wrappers": ()})
+        theirs = (
+            parse_pairs(served["env_kwargs"], "the server's arguments"),
+            [parse_call(w, "") for w in served["wrappers"]],
+        )
+        if theirs != (plain(env_kwargs, "env_kwargs"), [parse_call(text, "--wrappers") for text in wrappers]):
+            self.close()
+            raise PpomuxError(
+                f"the servers of --connect make their own envs, with the arguments {theirs[0]} and the wrappers "
+                f"{list(served['wrappers'])}, and not with {dict(env_kwargs)} and {list(wrappers)}: "
+                "give those to ppomux serve"
+            )
 
     def close_extras(self, **kwargs: Any) -> None:
         self._finalizer()
@@ -376,7 +396,7 @@ class SocketVectorEnv(VectorEnv):
 
 
 def _assign_servers(
-    num_envs: int, command: Sequence[str], connect: str | None, envs_per_server: int | None, log_dir: Path
+    num_envs: int, command: Sequence[str], given: bytes, connect: str | None, envs_per_server: int | None, log_dir: Path
 ) -> Sequence[ServerProcess | Address]:
     """Each env's server. Envs are dealt in turn to the given addresses, or to new processes, by default one a core."""
     servers: Sequence[ServerProcess | Address]
@@ -387,7 +407,7 @@ def _assign_servers(
         if num_envs > count * MAX_CONNECTIONS:
             raise PpomuxError(f"{num_envs} envs are too many for {count} servers of {MAX_CONNECTIONS} connections")
         log_dir.mkdir(parents=True, exist_ok=True)
-        servers = [ServerProcess(command, log_dir / f"server-{index}.log") for index in range(count)]
+        servers = [ServerProcess(command, log_dir / f"server-{index}.log", given) for index in range(count)]
     return [servers[env % len(servers)] for env in range(num_envs)]
 
 

@@ -24,7 +24,7 @@ UNASKED = "sent a message that nobody asked for"
 logger = logging.getLogger("ppomux")
 
 
-class Manners(Protocol):
+class LinkRules(Protocol):
     """What a pool needs to know of the protocol that its links speak."""
 
     max_frame: int
@@ -78,7 +78,7 @@ class Pool:
     def __init__(
         self,
         servers: Sequence[ServerProcess | Address],
-        manners: Manners,
+        rules: LinkRules,
         timeout: float,
         memory_limit: int | None = None,
     ) -> None:
@@ -87,9 +87,9 @@ class Pool:
         self.processes = list(dict.fromkeys(server for server in servers if isinstance(server, ServerProcess)))
         self.waited = 0.0  # seconds spent blocked in `poll`
         self.on_tick: Callable[[], None] | None = None
-        self._manners, self._timeout, self._memory_limit = manners, timeout, memory_limit
-        self._mux = Mux(manners.max_frame)
-        self._trunked: set[ServerProcess | Address] = set(self.processes if manners.takes_trunks(None) else ())
+        self._rules, self._timeout, self._memory_limit = rules, timeout, memory_limit
+        self._mux = Mux(rules.max_frame)
+        self._trunked: set[ServerProcess | Address] = set(self.processes if rules.takes_trunks(None) else ())
         self._events: list[tuple[Happened, int, list[bytes]]] = []
         self._starting = True
         self._slowest_join = self._patient_until = 0.0
@@ -119,11 +119,11 @@ class Pool:
             for _, index, (answer,) in events:
                 yield index, answer
                 server = self.links[index].server
-                if server in held and self._manners.takes_trunks(answer):
+                if server in held and self._rules.takes_trunks(answer):
                     self._trunked.add(server)
                 for link in held.pop(server, ()):
                     self._dial(link)
-        if self._manners.greeting_delay and not self.processes:
+        if self._rules.greeting_delay and not self.processes:
             self.poll(TICK)  # a server that runs in real time gives itself away by going on
         self._starting = False
 
@@ -194,17 +194,17 @@ class Pool:
         self._mux.close()
         for process in self.processes:
             process.ask_to_stop()
-        deadline = time.monotonic() + self._manners.stop_grace
+        deadline = time.monotonic() + self._rules.stop_grace
         for process in self.processes:
             if not process.stop(max(0.0, deadline - time.monotonic())):
-                logger.warning("killed a server that had not closed after %g s", self._manners.stop_grace)
+                logger.warning("killed a server that had not closed after %g s", self._rules.stop_grace)
 
     def _start_failure(self, link: Link, reason: str) -> str:
         if isinstance(link.server, ServerProcess):
             return f"the server of {link} did not start: {reason}{_log_of(link.server)}"
         if link.connection and link.connection.dialling:
             return f"cannot reach {link.server}: {reason}"
-        return f"{link.server} did not accept env {link.index}: {reason}{self._manners.hint(reason)}"
+        return f"{link.server} did not accept env {link.index}: {reason}{self._rules.hint(reason)}"
 
     def _dial(self, link: Link) -> None:
         if isinstance(link.server, ServerProcess) and not self._starting and link.server.exit_reason():
@@ -215,13 +215,13 @@ class Pool:
         link.wake_at, link.deadline = math.inf, time.monotonic() + DIAL_TIMEOUT
 
     def _connected(self, link: Link, now: float) -> None:
-        if isinstance(link.server, Address) and link.server not in self._trunked and self._manners.greeting_delay:
-            link.wake_at, link.deadline = now + self._manners.greeting_delay * (1 + link.strikes), math.inf
+        if isinstance(link.server, Address) and link.server not in self._trunked and self._rules.greeting_delay:
+            link.wake_at, link.deadline = now + self._rules.greeting_delay * (1 + link.strikes), math.inf
         else:
             self._greet(link, now)
 
     def _greet(self, link: Link, now: float) -> None:
-        self.request(link.index, self._manners.greeting(link.index))
+        self.request(link.index, self._rules.greeting(link.index))
         link.greeted_at, link.wake_at = now, math.inf
         if not self._starting:
             link.deadline += 3 * self._slowest_join

@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,14 +62,16 @@ def inherited_listener() -> socket.socket:
 
 
 class ServerProcess:
-    """Runs `python -m MODULE ARGUMENTS...` in a process group of its own, with its output in `log`.
+    """Runs `python -m MODULE ARGUMENTS...` in a process group of its own, with its output in `log`, and
+    `given` as its standard input.
 
     The parent opens the listening socket and hands it down. So no two servers race for a port, and clients can
     connect before the server has finished its imports.
     """
 
-    def __init__(self, command: Sequence[str], log: Path) -> None:
-        self.log = log
+    def __init__(self, command: Sequence[str], log: Path, given: bytes = b"") -> None:
+        self._log, self._given = log.open("a+b"), given  # open for good, since its folder may be moved
+        weakref.finalize(self, self._log.close)
         self.address = Address(LOOPBACK, 0)
         self._command = [sys.executable, "-P", "-u", "-m", *command]
         self._processes: list[subprocess.Popen[bytes]] = []  # the server, then its watchdog
@@ -80,7 +84,10 @@ class ServerProcess:
     def start(self) -> None:
         """Start the server, or replace the one that runs."""
         self.stop()
-        with listen(Address(LOOPBACK, 0)) as listener, self.log.open("ab") as log:
+        with listen(Address(LOOPBACK, 0)) as listener, tempfile.TemporaryFile() as given:
+            log = self._log
+            given.write(self._given)
+            given.seek(0)
             self.address = Address(*listener.getsockname())
             environment = os.environ | {
                 _LISTENER_VARIABLE: str(listener.fileno()),
@@ -90,7 +97,7 @@ class ServerProcess:
             }
             server = subprocess.Popen(
                 self._command,
-                stdin=subprocess.DEVNULL,
+                stdin=given,
                 stdout=log,
                 stderr=log,
                 env=environment,
@@ -112,10 +119,8 @@ class ServerProcess:
         return f"exited with status {code}" if code >= 0 else f"died ({signal.strsignal(-code)})"
 
     def last_lines(self, count: int = 12) -> str:
-        with contextlib.suppress(OSError), self.log.open("rb") as log:
-            log.seek(max(0, self.log.stat().st_size - 4096))
-            return "\n".join(log.read().decode(errors="replace").splitlines()[-count:])
-        return ""
+        tail = os.pread(self._log.fileno(), 4096, max(0, os.fstat(self._log.fileno()).st_size - 4096))
+        return "\n".join(tail.decode(errors="replace").splitlines()[-count:])
 
     def ask_to_stop(self) -> None:
         """Send SIGTERM, so that the server can close its simulators before `stop`."""

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from ppomux.algos import ppo_continuous
-from ppomux.algos.support import checkpoint, loading
+from ppomux.algos.support import agent, checkpoint
 from ppomux.algos.support.launch import parse
 from ppomux.envs.robocup import binary
 from ppomux.net.address import LOOPBACK, Address, listen
@@ -31,7 +31,7 @@ def train(flags, algorithm=ppo_continuous):
 
 
 def load_agent(path):
-    return loading.load_agent(checkpoint.load(Path(path)), Path(path))
+    return agent.load_agent(checkpoint.load(Path(path)))
 
 
 def blank_rollout(agent, steps, envs=1):
@@ -96,12 +96,21 @@ def served(*flags):
 
 
 @contextlib.contextmanager
-def stock_server(flags="--no-realtime"):
-    """An unmodified `rcssservermj`. Yields its port the moment it listens, when an `init` would still kill it."""
-    port = free_port()
-    flags = f"--aport {port} --mport 0 {flags} --no-render".split()
+def stock_server(flags="--no-realtime", stepped=False):
+    """An unmodified `rcssservermj`. Yields its port the moment it listens, when an `init` would still kill it.
+
+    With `stepped`, it waits until a monitor has seen the first physics steps, after which robots may join.
+    """
+    with listen(Address(LOOPBACK, 0)) as one, listen(Address(LOOPBACK, 0)) as other:
+        port, monitor = one.getsockname()[1], other.getsockname()[1]
+    flags = f"--aport {port} --mport {monitor} {flags} --no-render".split()
     with running([sys.executable, "-m", "rcsssmj", *flags], stdout=subprocess.DEVNULL) as process:
-        wait_for(lambda: any(c.laddr.port == port for c in psutil.Process(process.pid).net_connections()))
+        wait_for(lambda: {c.laddr.port for c in psutil.Process(process.pid).net_connections()} >= {port, monitor})
+        if stepped:
+            with contextlib.closing(Client(f"{LOOPBACK}:{monitor}")) as watcher:
+                assert all(watcher.read() for _ in range(3))
+                watcher.sock.shutdown(socket.SHUT_WR)
+                watcher.file.read()  # hanging up with unread data could crash the server
         yield port
 
 

@@ -3,17 +3,14 @@
 import ast
 import contextlib
 import json
-import socket
-import subprocess
 import sys
-import time
 
 import mujoco
 import numpy as np
 import onnxruntime
 import pytest
 
-import ppomux as door
+import ppomux as package
 from benchmarks import match
 from ppomux.algos.support import checkpoint
 from ppomux.envs import layers
@@ -22,8 +19,7 @@ from ppomux.envs.robocup.codec import parse_percept
 from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.tasks import get_up, kick
-from ppomux.envs.robocup.tasks.interlude import AFTER, DURING, SHIPPED_WALK
-from ppomux.net.framing import frame
+from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, SHIPPED_WALK
 from tests.helpers import PRETRAINED, ROOT, Client, docs_code, stock_server
 
 RUNS = {"walk": "t1_walk_v1.pt", "kick": "t1_kick.pt", "get_up": "t1_get_up.pt"}
@@ -32,7 +28,9 @@ TINY = {"num_envs": 4, "num_steps": 16, "num_minibatches": 2, "eval_interval": 0
 
 def make(skill, count=1, **options):
     args = checkpoint.load(PRETRAINED / RUNS[skill])["args"]
-    return door.make(args["env_id"], count, env_kwargs=parse_pairs(args["env_kwargs"], ""), **options)
+    envs = package.make(args["env_id"], count, env_kwargs=parse_pairs(args["env_kwargs"], ""), **options)
+    envs.set_progress(1.0)
+    return envs
 
 
 @pytest.mark.parametrize(("skill", "server"), [("walk", "fast"), ("kick", "official"), ("get_up", "official")])
@@ -51,7 +49,7 @@ def test_a_bare_script_fails_its_table(env_id, table, ppomux):
 def test_a_shipped_file_does_what_training_does(skill, fast_server):
     """It keeps its own state through whole episodes, and gets the percepts and commands of the task's controller."""
     session = onnxruntime.InferenceSession(PRETRAINED / "skills" / f"{skill}.onnx")
-    policy, compared = door.load(PRETRAINED / RUNS[skill]), 0
+    policy, compared = package.load(PRETRAINED / RUNS[skill]), 0
     with make(skill, connect=fast_server) as env:
         task = env._driver.task
         for seed in range(3):
@@ -75,11 +73,13 @@ def test_a_shipped_file_does_what_training_does(skill, fast_server):
 
 def test_the_tasks_walk_is_the_shipped_one():
     obs = np.random.default_rng(0).normal(0, 0.3, (5, 54)).astype(np.float32)
-    assert layers.act(np.load(SHIPPED_WALK), obs) == pytest.approx(door.load(PRETRAINED / RUNS["walk"])(obs), abs=1e-4)
+    assert layers.act(np.load(SHIPPED_WALK), obs) == pytest.approx(
+        package.load(PRETRAINED / RUNS["walk"])(obs), abs=1e-4
+    )
 
 
 def test_a_kick_starts_at_any_phase_with_the_ball_seen_in_its_box():
-    with door.make("T1Kick-v0", 24) as env:
+    with make("kick", 24) as env:
         task, starts = env._driver.task, {}
         env.reset(seed=0)
         while len(starts) < 24:
@@ -119,13 +119,13 @@ def test_a_search_runs_once_and_its_motion_stays_with_the_run(monkeypatch, capsy
     monkeypatch.setattr(get_up, "GENERATIONS", 2)
     monkeypatch.setattr(get_up, "POPULATION", 4)
     monkeypatch.setattr(get_up.GetUp, "enough_starts", 10)
-    folder = door.train(env_id="T1GetUp-v0", total_timesteps=64, **TINY).folder
+    folder = package.train(env_id="T1GetUp-v0", total_timesteps=64, **TINY).folder
     found = checkpoint.load(folder / "last.pt")["args"]["env_kwargs"]
     assert 0.01 < np.abs(parse_pairs(found, "")["motion"] - get_up.FIRST_GUESS.ravel()).mean() < 0.4
     assert json.loads((folder / "args.json").read_text())["env_kwargs"] == list(found)
     assert "search for motion" in capsys.readouterr().out
     for sequel in ({"resume": folder}, {"init_from": folder, **TINY}):
-        later = door.train(total_timesteps=128, **sequel).folder
+        later = package.train(total_timesteps=128, **sequel).folder
         assert checkpoint.load(later / "last.pt")["args"]["env_kwargs"] == found
         assert "search for motion" not in capsys.readouterr().out
 
@@ -137,34 +137,15 @@ def test_a_wrong_argument_of_the_get_up_is_named(argument, refusal):
 
 def test_the_docs_loop_walks_on_a_stock_server():
     exec(docs_code("deploying.md", "def walk("), names := {})
-    with stock_server() as port, contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
+    with stock_server(stepped=True) as port, contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
         places = []
 
         def exchange(message):
             places.append(parse_percept(percept := client.ask(message.encode()))[4:7])
             return percept.decode()
 
-        time.sleep(1)
         names["walk"](PRETRAINED / "skills" / "walk.onnx", exchange, cycles=200)
     assert np.linalg.norm(np.subtract(places[-1], places[1])) == pytest.approx(3.7, abs=0.4)
-
-
-def test_the_match_agent_walks_on_when_it_is_moved():
-    with contextlib.ExitStack() as exits:
-        _, port, monitor = match.start_server(exits, real_time=False)
-        flags = f"--policy {PRETRAINED / 't1_walk.onnx'} --port {port} --command 1 0 0 --seconds 15".split()
-        command = [sys.executable, ROOT / "examples/match_agent.py", *flags]
-        agent = exits.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        with socket.create_connection(("127.0.0.1", monitor)) as watcher, watcher.makefile("rb") as frames:
-            seen = 0
-            while agent.poll() is None and seen < 300:
-                seen += len(frames.read(int.from_bytes(frames.read(4), "big"))) > 1000
-                if seen in (80, 160, 240):
-                    watcher.sendall(frame(b"(agent (unum 1)(team Left)(move -24 -15 0.6735 90))"))
-            watcher.shutdown(socket.SHUT_WR)
-            frames.read()
-        assert agent.wait() == 0
-        assert 14 < float(agent.stdout.read().split()[1]) < 23  # from the beam; left alone it would walk on along x
 
 
 def test_the_player_turns_to_a_ball_behind_it_and_scores_on_a_stock_server():
@@ -172,9 +153,8 @@ def test_the_player_turns_to_a_ball_behind_it_and_scores_on_a_stock_server():
     assert seconds is not None
 
 
-@pytest.mark.parametrize("example", ["match_agent.py", "player.py"])
-def test_an_example_needs_only_numpy_and_onnxruntime(example):
-    nodes = list(ast.walk(ast.parse((ROOT / "examples" / example).read_text())))
+def test_the_example_player_needs_only_numpy_and_onnxruntime():
+    nodes = list(ast.walk(ast.parse((ROOT / "examples/player.py").read_text())))
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert modules - sys.stdlib_module_names == {"numpy", "onnxruntime"}

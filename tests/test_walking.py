@@ -1,4 +1,4 @@
-"""The pretrained walk, the example agent and the docs' example task."""
+"""The pretrained walk, and the docs' example task."""
 
 import json
 import re
@@ -6,12 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from tests.helpers import PPOMUX, PRETRAINED, ROOT, SMALL, docs_code, stock_server
+from tests.helpers import PPOMUX, PRETRAINED, SMALL, docs_code
 
 WALK = PRETRAINED / "t1_walk.pt"
-AGENT = ROOT / "examples/match_agent.py"
 
 
 def test_the_pretrained_walk_passes_the_table_on_the_official_server(ppomux):
@@ -26,13 +23,6 @@ def test_the_bare_stride_fails_the_table(ppomux):
 
 def test_the_pretrained_walk_completes_routes(ppomux):
     assert json.loads(ppomux(f"eval {WALK} --env-id T1Route-v0 --episodes 10 --json"))["metrics"]["completed"] >= 0.9
-
-
-def test_the_example_agent_walks_on_a_stock_server():
-    with stock_server() as port:
-        flags = f"--policy {PRETRAINED / 't1_walk.onnx'} --port {port} --command 1 0 0 --seconds 8".split()
-        output = subprocess.check_output([sys.executable, AGENT, *flags], text=True)
-    assert float(output.split()[1]) == pytest.approx(7.7, abs=0.8)
 
 
 def test_the_docs_example_task_trains_from_another_folder():

@@ -1,1 +1,1 @@
-"""Storage and process plumbing for the algorithm files. Nothing here owns the training loop."""
+"""All that the algorithm files need besides learning. Nothing here owns the training loop. docs/api.md has a map."""

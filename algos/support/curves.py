@@ -1,9 +1,9 @@
 """A run's curves: TensorBoard event files, and their mirror in Weights & Biases."""
 
+import logging
 import os
 import time
 import uuid
-from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +11,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ppomux.algos.support.failure import optional
 from ppomux.algos.support.options import RunArgs
 from ppomux.envs.values import plain
-from ppomux.net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError, optional
 
 
 class CurveWriter:
@@ -77,14 +76,13 @@ class Point(NamedTuple):
 
 def read_curves(folder: Path) -> dict[str, list[Point]]:
     """Every scalar of a run, by tag, through all its resumptions."""
-    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader  # slow to import
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow to import
 
-    curves: dict[str, list[Point]] = defaultdict(list)
-    for file in sorted(folder.glob("events.out.tfevents.*")):
-        for event in LegacyEventFileLoader(str(file)).Load():
-            if event.HasField("session_log"):
-                for points in curves.values():
-                    points[:] = [point for point in points if point.step < event.step]
-            for value in event.summary.value:
-                curves[value.tag].append(Point(event.step, value.simple_value, event.wall_time))
+    if not folder.is_dir():
+        return {}
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every resumption
+    events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
+    curves = {
+        tag: [Point(e.step, e.value, e.wall_time) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
     return {tag: points for tag, points in curves.items() if points}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ppomux.algos.support import ranks
-from ppomux.algos.support.console import warn_once
-from ppomux.algos.support.spaces import as_float32
+from ppomux.algos.support.log import warn_once
+from ppomux.algos.support.spaces import checked
 
 # Info keys that may come with any step, and how a rollout's values are summed up.
 _STATS: dict[str, Callable] = {"stat_mean_": np.mean, "stat_sum_": np.sum, "stat_last_": lambda values: values[-1]}
@@ -49,15 +49,16 @@ class Episodes:
         self._objectives = objectives
         self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, np.int64)
         self._finished: defaultdict[str, list[float]] = defaultdict(list)  # by tag
-        self._terms: defaultdict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # and who has them
-        self._transitions = 0
+        self._terms: defaultdict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # with their masks
+        self._transitions, self._earned = 0, 0.0  # since the last summary
 
     def record(self, ids: np.ndarray, rewards: np.ndarray, valid: np.ndarray, ended: np.ndarray, info: dict) -> None:
         """Take in a batch of steps. An episode that a fault cut short is forgotten."""
-        as_float32(rewards, "reward")
+        checked(rewards, "reward")
         self._returns[ids] += rewards
         self._lengths[ids] += valid
         self._transitions += int(np.count_nonzero(valid))
+        self._earned += float(rewards.sum())
         terms, stats = _logged(tuple(info))
         for key, mask in terms:
             if _numbers(column := info[key]):
@@ -74,15 +75,17 @@ class Episodes:
     def summarize(self) -> dict[str, float]:
         """TensorBoard's scalars for all that every rank has recorded since the last call."""
         finished: defaultdict[str, list[float]] = defaultdict(list)
-        transitions = 0
-        for their_finished, their_transitions in ranks.gather((self._finished | self._term_means(), self._transitions)):
-            transitions += their_transitions
+        everyone = ranks.gather((self._finished | self._term_means(), self._transitions, self._earned))
+        transitions, earned = sum(count for _, count, _ in everyone), sum(total for *_, total in everyone)
+        for their_finished, *_ in everyone:
             for tag, values in their_finished.items():
                 finished[tag] += values
-        self._finished, self._terms, self._transitions = defaultdict(list), defaultdict(list), 0
+        self._finished, self._terms, self._transitions, self._earned = defaultdict(list), defaultdict(list), 0, 0.0
         returns = finished["charts/episodic_return"]
         self.recent.extend(zip(returns, finished["charts/episodic_length"], strict=True))
         scalars = dict(_summary(tag, values) for tag, values in finished.items() if values)
+        if transitions:
+            scalars["charts/reward_per_step"] = earned / transitions
         if self.recent:
             scalars["charts/return_last_100"], scalars["charts/length_last_100"] = self.recent_means()
         return scalars | {"charts/episodes": len(returns), "charts/transitions": transitions}

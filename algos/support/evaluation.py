@@ -1,13 +1,17 @@
-"""Playing whole episodes with a fixed policy, and summing them up."""
+"""Playing whole episodes with a fixed policy, and judging by them."""
 
+import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ppomux.algos.support.console import warn
+from ppomux.algos.support import checkpoint
 from ppomux.algos.support.episodes import episode_metrics
-from ppomux.envs import ServerError, SocketVectorEnv
+from ppomux.algos.support.folder import RunFolder
+from ppomux.algos.support.log import number, say, warn
+from ppomux.envs import PpomuxError, ServerError, SocketVectorEnv, Task
 from ppomux.envs.batches import take
 from ppomux.envs.trials import Episode
 
@@ -16,6 +20,7 @@ Policy = Callable[[Any, dict[str, Any]], Any]
 Options = Mapping[str, Any] | None  # of a reset
 MAX_CUT_EPISODES = 10  # in a row on one env
 MAX_STEPS = 10_000  # of an episode, in an env that has no time limit of its own
+SEARCH_REPORT_SECONDS = 10
 
 
 def seeds(count: int, *entropy: int) -> list[int]:
@@ -101,18 +106,101 @@ def _metrics(envs: SocketVectorEnv, info: dict[str, Any], row: int) -> dict[str,
 def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The mean return with its 95% confidence interval (Student's t; None for one episode), and the other means."""
     totals = np.array([episode.total for episode in episodes])
-    half_width = None
-    if len(totals) > 1:
-        from scipy.special import stdtrit  # slow to import, and not needed before the first evaluation
-
-        half_width = float(stdtrit(len(totals) - 1, 0.975) * totals.std(ddof=1) / np.sqrt(len(totals)))
     names = sorted({name for episode in episodes for name in episode.metrics})
     return {
         "episodes": len(episodes),
         "mean_return": float(totals.mean()),
-        "ci95": half_width,
+        "ci95": half_width(totals),
         "min_return": float(totals.min()),
         "max_return": float(totals.max()),
         "mean_length": float(np.mean([episode.length for episode in episodes])),
         "metrics": {name: float(np.mean([e.metrics[name] for e in episodes if name in e.metrics])) for name in names},
     }
+
+
+def half_width(values: Sequence[float] | np.ndarray, confidence: float = 0.95) -> float | None:
+    """Of the confidence interval of the values' mean, by Student's t. One value has none."""
+    from scipy.special import stdtrit  # slow to import, and not needed before the first evaluation
+
+    if len(values) < 2:
+        return None
+    return float(stdtrit(len(values) - 1, (1 + confidence) / 2) * np.std(values, ddof=1) / np.sqrt(len(values)))
+
+
+def clearly_better(first: Sequence[float], second: Sequence[float], tries: int) -> bool:
+    """Whether the first returns beat the second, which had the same seeds, by more than luck would explain.
+
+    The first were the best of so many `tries`, each of which was a chance to be lucky.
+    """
+    gains = np.subtract(first, second)
+    margin = half_width(gains, 1 - 0.05 / tries)
+    return margin is not None and bool(gains.mean() > margin)
+
+
+def search(task: type[Task], envs: SocketVectorEnv, seed: int) -> Any:
+    """Let a task find one of its arguments before training, as the get-up does its motion."""
+    rng, steps, report_at = np.random.default_rng(seed), 0, 0.0
+    envs.set_progress(0.0)
+
+    def idle(observations: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+        return np.zeros((len(observations), task.action_size))
+
+    def play_all(resets: Sequence[Mapping[str, Any]]) -> list[Episode]:
+        nonlocal steps, report_at
+        episodes = evaluate(envs, idle, resets, int(rng.integers(2**32)))
+        steps += sum(episode.length for episode in episodes)
+        if time.monotonic() > report_at:
+            report_at, returns = time.monotonic() + SEARCH_REPORT_SECONDS, [episode.total for episode in episodes]
+            scores = f"return {number(float(np.mean(returns)))}  best {number(max(returns))}"
+            say(f"search for {task.searched}: step {steps:,}  {scores}")
+        return episodes
+
+    return task.search(play_all, rng)
+
+
+def needs_noise(summary: Mapping[str, Any], training_episodes: Sequence[tuple[float, float]]) -> str | None:
+    """A line of advice if a policy does clearly worse without its noise than it did in training."""
+    returns = [total for total, _ in training_episodes]
+    if len(returns) < 10 or summary["mean_return"] + (summary["ci95"] or 0) >= np.quantile(returns, 0.1):
+        return None
+    return (
+        f"Training episodes returned {number(float(np.mean(returns)))}, so this policy may need its noise: "
+        "try --sample with eval and play, or sample=True with ppomux.load."
+    )
+
+
+class Best:
+    """A run's best evaluation so far, whose weights are in best.pt, and whether it is clearly ahead of the latest."""
+
+    def __init__(self, folder: RunFolder, resumed: checkpoint.Checkpoint) -> None:
+        record, path = resumed.get("best") or {"step": -1}, folder.path / "best.pt"
+        self.step: int | None = None
+        self.mean: float | None = None
+        self.ahead, self.tries = False, 0
+        self.returns: list[float] = []  # on today's task. A resumed run has to measure them again
+        self._weights: checkpoint.Checkpoint = {}
+        with contextlib.suppress(PpomuxError):  # there is none, or a damaged one
+            saved = checkpoint.load(path)
+            if record["step"] in (None, saved["step"]) and saved["step"] <= resumed["step"]:
+                self._weights, self.step, self.mean = saved, saved["step"], resumed["best_return"]
+                self.ahead, self.tries = record["ahead"], record.get("tries", 1)
+        if self.step is None and path.exists():  # it is from a history that a rollback has left
+            folder.set_aside(path.name)
+
+    def to_judge_again(self) -> checkpoint.Checkpoint:
+        """After a resume the reward or the env may have changed, so best.pt must be evaluated anew."""
+        return {} if self.returns else self._weights
+
+    def weights_changed(self) -> None:
+        self.ahead &= bool(self.returns)
+
+    def challenge(self, step: int, returns: list[float]) -> bool:
+        """Take in an evaluation. Return whether it is the best so far."""
+        self.tries += 1
+        if won := not self.returns or bool(np.mean(returns) >= np.mean(self.returns)):
+            self.step, self.returns = step, returns
+        self.mean, self.ahead = float(np.mean(self.returns)), clearly_better(self.returns, returns, self.tries)
+        return won
+
+    def record(self) -> dict[str, Any] | None:
+        return None if self.step is None else {"step": self.step, "ahead": self.ahead, "tries": self.tries}

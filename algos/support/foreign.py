@@ -10,11 +10,10 @@ import gymnasium as gym
 import numpy as np
 
 from ppomux.algos.support.actions import ActionLayout
-from ppomux.algos.support.failure import optional
-from ppomux.algos.support.spaces import HybridInputs, flat_size, flatten
+from ppomux.algos.support.spaces import FlatInputs, HybridInputs, flat_size
 from ppomux.algos.support.wiring import FORMAT_1, Wiring
 from ppomux.envs.registry import import_users_module
-from ppomux.net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError, optional
 
 Teacher = Callable[[np.ndarray], np.ndarray]  # flat observations → flat actions, a row each
 _TYPES = {"tensor(float)": "f4", "tensor(double)": "f8", "tensor(float16)": "f2"}
@@ -74,9 +73,11 @@ class GraphPolicy:
     """A graph as a policy to evaluate. Like a trained agent, it keeps a memory for each env."""
 
     def __init__(self, graph: Graph, observation_space: gym.Space, action_space: gym.Space) -> None:
-        self._graph, self._space, self._actions = graph, observation_space, ActionLayout(action_space)
+        self._graph, self._actions = graph, ActionLayout(action_space)
+        appended = 0 if "objective" in graph.inputs else graph.metadata.get("objectives_in_obs", 0)
+        self._flat = FlatInputs(observation_space, Wiring(objectives=appended, measured_pictures=False))
         objectives = len(graph.metadata.get("objectives") or "1") if "objective" in graph.inputs else 1
-        self._reader = HybridInputs(observation_space, self._actions, objectives, Wiring())
+        self._reader = HybridInputs(observation_space, self._actions, objectives, Wiring(), np.float64)
         if "image" in graph.inputs and tuple(graph.inputs["image"].shape[1:]) != self._reader.image_shape:
             self._reader = HybridInputs(observation_space, self._actions, objectives, FORMAT_1)
         self._states: dict[int, np.ndarray] = {}
@@ -85,7 +86,9 @@ class GraphPolicy:
         graph, ids = self._graph, info["env_id"].tolist()
         feed = {name: rows for name, rows in self._reader.read(observations, info).items() if name in graph.inputs}
         if "image" not in graph.inputs:
-            feed |= graph.flat_feed(flatten(self._space, observations))
+            feed |= graph.flat_feed(self._flat.read(observations, info))
+        elif "obs" in feed:
+            feed |= graph.flat_feed(feed["obs"])
         if remembers := "state" in graph.inputs and len(graph.inputs) > 1:
             blank = np.zeros(graph.inputs["state"].shape[1], np.float32)
             self._states |= dict.fromkeys(info["env_id"][info["episode_start"]].tolist(), blank)
@@ -113,16 +116,19 @@ def load_teacher(name: str, observation_space: gym.Space, actions: ActionLayout)
 
         def ask(obs: np.ndarray) -> Any:
             try:
-                return function(obs.reshape(len(obs), *shape or [-1]).copy())
+                return function(obs.reshape(len(obs), *shape or [-1]).astype(np.float32))
             except Exception as error:
                 raise PpomuxError(
                     f"{name} failed on {len(obs)} observations of {obs.shape[1]} values: {_one_line(error)}"
                 ) from None
 
-    def teacher(obs: np.ndarray) -> np.ndarray:
-        return _as_actions(name, ask(obs), len(obs), actions.size)
+    size = flat_size(observation_space)
 
-    teacher(np.zeros((3, flat_size(observation_space)), np.float32))
+    def teacher(obs: np.ndarray) -> np.ndarray:
+        own = obs[:, :size]  # without the objective that may follow
+        return _as_actions(name, ask(own), len(obs), actions.size)
+
+    teacher(np.zeros((3, size)))
     return teacher
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 
 import psutil
 import torch
@@ -62,9 +63,36 @@ def make_way_for_servers(exits: contextlib.ExitStack) -> None:
     torch.set_num_threads(1)
 
 
-def update_threads(agent: torch.nn.Module) -> int:
-    parameters = sum(parameter.numel() for parameter in agent.parameters())
-    return min(usable_cores(), 1 + parameters // PARAMETERS_PER_THREAD)
+class UpdateThreads:
+    """A context for updates, in which torch has as many threads as the network can use and as there are idle cores.
+
+    Its threads spin while they wait for each other, so one that shares a core with another program stalls them all.
+    """
+
+    def __init__(self, agent: torch.nn.Module, fixed: int | None) -> None:
+        parameters = sum(parameter.numel() for parameter in agent.parameters())
+        self._useful = 1 if fixed else min(usable_cores(), 1 + parameters // PARAMETERS_PER_THREAD)
+        self._count = fixed or 1
+
+    def __enter__(self) -> None:
+        torch.set_num_threads(self._count)
+        if self._useful > 1:
+            self._began = time.monotonic(), _seconds_of_others()
+
+    def __exit__(self, *exception: object) -> None:
+        torch.set_num_threads(1)
+        if self._useful > 1:
+            load = (_seconds_of_others() - self._began[1]) / (time.monotonic() - self._began[0])
+            self._count = max(1, min(self._useful, int(usable_cores() - load + 0.7)))
+
+
+def _seconds_of_others() -> float:
+    """The CPU time that other processes have had on our cores."""
+    cores = psutil.cpu_times(percpu=True)
+    ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+    return (
+        sum(times.user + times.nice + times.system for n, times in enumerate(cores) if n in ours) - time.process_time()
+    )
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,33 +1,43 @@
-"""The lifecycle of a run: all that must be started before an algorithm's loop, and ended after it."""
+"""A run from its start to its end: all that surrounds an algorithm's loop."""
 
 import contextlib
+import copy
+import dataclasses
 import inspect
 import math
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ppomux.algos.support import checkpoint, evaluation, flags, hardware, origin, ranks, search
-from ppomux.algos.support.console import warn
+from ppomux.algos.support import agent as agents
+from ppomux.algos.support import checkpoint, evaluation, hardware, ranks, settings, wiring
+from ppomux.algos.support.curves import CurveWriter, read_curves
 from ppomux.algos.support.episodes import Episodes
-from ppomux.algos.support.failure import optional
+from ppomux.algos.support.evaluation import Best
+from ppomux.algos.support.flags import flag
 from ppomux.algos.support.folder import RunFolder
+from ppomux.algos.support.log import Progress, number, say, warn
 from ppomux.algos.support.options import RunArgs
-from ppomux.algos.support.reporter import Reporter
-from ppomux.algos.support.settings import tuned_for
 from ppomux.algos.support.spaces import action_mask
-from ppomux.algos.support.start import Start
 from ppomux.algos.support.stopping import Stop, Watch
-from ppomux.envs import PpomuxError, ServerError, SimulatorError, SocketVectorEnv, make
+from ppomux.envs import PpomuxError, ServerError, SimulatorError, Skill, SocketVectorEnv
+from ppomux.envs.driver import CRITIC_INPUTS
+from ppomux.envs.factory import make_task
+from ppomux.envs.literals import parse_size
 from ppomux.envs.registry import find_spec, robot_task
 from ppomux.envs.spaces_json import space_to_json
-from ppomux.envs.values import plain
+from ppomux.envs.trials import Episode
+from ppomux.net.errors import optional
 
 EVAL_ENVS = 4
+SAVE_SECONDS = 30.0  # between saves of last.pt: the most that a SIGKILL can cost, besides the iteration under way
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -46,70 +56,49 @@ class Result:
 class Run:
     """A context that starts the envs and the run folder, and on leaving saves and stops them.
 
-    Under torchrun every rank has one. They stop together, and only rank 0 evaluates and writes.
+    Under torchrun every rank has one. They stop together, and only rank 0 has a folder, evaluates and writes.
     """
 
     def __init__(self, args: RunArgs) -> None:
-        flags.check(args, relations=False)
-        if args.given is None and (skipped := [n for n in tuned_for(type(args), args.env_id) if _is_default(args, n)]):
-            warn(f"main(Args(...)) does not use {args.env_id}'s tuned {', '.join(skipped)}; ppomux.train(...) does")
         self.args = args
         self._algorithm_file = inspect.stack(0)[1].filename  # whoever holds the loop
         self._folder: RunFolder | None = None
-        self._reporter: Reporter | None = None
         self._eval_envs: SocketVectorEnv | None = None
+        self._best: Best | None = None
+        self._evaluation: dict[str, Any] = {}  # the latest
         self._whole = False  # the weights are between two updates, and so fit to be saved
         self._seconds: dict[str, float] = {}
 
     def __enter__(self) -> "Run":
         with contextlib.ExitStack() as self._exits:
-            self._open()
+            self._borrow_the_process()
+            self._read_earlier_run()
+            if ranks.rank() == 0:
+                self._folder = self._exits.enter_context(contextlib.closing(RunFolder(self.args)))
+                if not self.args.resume:  # before the servers start, whose own trouble would hide a full disk
+                    self._folder.write_json("args", settings.to_store(self.args))
+            self._open_envs()
+            hardware.make_way_for_servers(self._exits)
+            torch.manual_seed(self.args.seed)  # the same on every rank, so all start with the same weights
             self._exits = self._exits.pop_all()
         return self
-
-    def _open(self) -> None:
-        args = self.args
-        if args.connect is None:
-            find_spec(args.env_id)
-        if args.track:
-            optional("wandb", "track")
-        self.device = hardware.choose_device(args.device)
-        hardware.confine(args.cpus, self._exits)
-        self._watch = self._exits.enter_context(contextlib.closing(Watch(flags.parse_size(args.memory_limit))))
-        self._start = Start(args, self._algorithm_file)
-        self.step = self._start.step  # env steps so far, over all ranks
-        if ranks.rank() == 0:
-            self._folder = self._exits.enter_context(contextlib.closing(RunFolder(args)))
-        search.complete(args, self._folder.path if self._folder else None, self._watch)
-        self.envs = self._make_envs(args.num_envs, args.num_envs * ranks.rank(), "servers", args.env_options())
-        if self._folder and args.eval_interval:
-            self._open_eval_envs()
-        # Each rank, and each resumption, gets noise and episodes of its own.
-        *env_seeds, self._noise_seed = evaluation.seeds(args.num_envs + 1, args.seed, ranks.rank() + 1, self.step)
-        self.envs.set_progress(min(1.0, self.step / args.total_timesteps))
-        self._first = self.envs.reset(seed=env_seeds)
-        self._start.wire(self.envs, self._first[1])
-        self.episodes = Episodes(args.num_envs, self.envs.description.get("objectives", ()))
-        hardware.make_way_for_servers(self._exits)
-        torch.manual_seed(args.seed)  # the same on every rank, so all start with the same weights
 
     def begin(self, agent: Any, optimizer: torch.optim.Optimizer) -> tuple[Any, dict[str, Any]]:
         """Load what --resume or --init-from names, start the logs, and return the envs' first observations and info."""
         args = self.args
         self._agent, self._optimizer = agent, optimizer
-        self._threads = args.threads or hardware.update_threads(agent)
-        self._signature = origin.signature(agent, self.envs.single_observation_space)
-        self._start.restore(agent, optimizer, self._signature)
-        self.episodes.recent.extend(self._start.saved["recent_episodes"] if args.resume else ())
+        self._threads = hardware.UpdateThreads(agent, args.threads or int(getattr(args, "lockstep", False)))
+        self._signature = agents.signature(agent, self.envs.single_observation_space)
+        self._restore()
         action_mask(self._first[1], args.num_envs, agent.actions)  # refuses a mask that the agent could not follow
         torch.manual_seed(self._noise_seed)
         if self._folder:
-            self._folder.record_setup(self.step, self._algorithm_file)
-            self._reporter = Reporter(args, self._folder, agent, self._eval_envs, self._contents, self._exits)
+            self._start_logs(self._folder)
         self._whole = True
-        if self._reporter:
+        if self._eval_envs and self.step:  # make up for an evaluation that a stop cut short
             with self._watch.holding():
-                self._reporter.catch_up()
+                if self._due(args.eval_interval, self._evaluated_at) or self.step >= args.total_timesteps:
+                    self._evaluate()
         self._began = (time.monotonic(), self.step)
         return self._first
 
@@ -134,84 +123,253 @@ class Run:
     def updating(self) -> Iterator[None]:
         """Time an update. The servers are idle meanwhile, so torch may have their cores."""
         began, self._whole = time.monotonic(), False
-        torch.set_num_threads(self._threads)
-        yield
-        torch.set_num_threads(1)
+        with self._threads:
+            yield
         self._seconds["time/updating"] = time.monotonic() - began
 
     def report(self, scalars: dict[str, float]) -> None:
         """End an iteration: count its steps, log, and evaluate and save where that is due."""
+        args, before = self.args, self.step
         if not all(map(math.isfinite, scalars.values())) or not checkpoint.finite(self._agent.state_dict()):
             raise PpomuxError(
                 f"the loss is not finite after step {self.step:,}. The last checkpoint is from before that: "
                 "resume it with a lower --learning-rate"
             )
-        self.step += self.args.num_envs * self.args.num_steps * ranks.size()
+        self.step += args.num_envs * args.num_steps * ranks.size()
         self._whole = True
         scalars = scalars | self.episodes.summarize() | self._seconds
         faults = self.envs.faults + (self._eval_envs.faults if self._eval_envs else 0)
         scalars["faults/total"] = sum(ranks.gather(faults))
-        scalars["charts/SPS"] = (self.step - self._began[1]) / (time.monotonic() - self._began[0])
-        if self._reporter:
+        scalars["charts/SPS"] = speed = (self.step - self._began[1]) / (time.monotonic() - self._began[0])
+        if self._best:
             with self._watch.holding():
-                self._reporter.report(self.step, scalars)
+                self._best.weights_changed()
+                self._curves.add(self.step, scalars)
+                self._progress.show(self.step, _progress_line(self.step, scalars), speed)
+                if self._due(args.checkpoint_interval, before):
+                    self._save(numbered=self.step)
+                if self._eval_envs and (self._due(args.eval_interval, before) or self.step >= args.total_timesteps):
+                    self._evaluate()
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> bool:
-        stopped = isinstance(error, Stop) and self._whole
+        stopped, self._watch.ending = isinstance(error, Stop) and self._whole, True
         with self._exits:
-            if self._reporter and self._whole:
-                self._reporter.progress.close()
-                self._reporter.saver.save(announce=f"{error}. " if stopped else "")
+            if self._best and self._whole:
+                self._progress.close()
+                self._save(announce=f"{error}. " if stopped else "")
             if error and not stopped:
                 raise error  # through the exits, so that they know that the run has failed
         return stopped
 
     @property
     def result(self) -> Result:
-        latest = (self._reporter and self._reporter.evaluation) or {}
         return Result(
             folder=self._folder.path if self._folder else None,
             step=self.step,
             train_return=self.episodes.recent_means()[0] if self.episodes.recent else None,
-            eval_return=latest.get("mean_return"),
-            best_return=self._reporter.saver.best_return if self._reporter else None,
-            metrics=latest.get("metrics", {}),
+            eval_return=self._evaluation.get("mean_return"),
+            best_return=self._best.mean if self._best else None,
+            metrics=self._evaluation.get("metrics", {}),
             signal=self._watch.signal,
         )
 
-    def _make_envs(self, count: int, first_index: int, logs: str, options: dict[str, Any]) -> SocketVectorEnv:
+    # Starting
+
+    def _borrow_the_process(self) -> None:
+        """Take the flags, torch's generator, the cores and the signals, each to be given back as it was."""
+        args, exits = self.args, self._exits
+        if not _ONE_AT_A_TIME.acquire(blocking=False):
+            raise PpomuxError("two runs in one process would share torch's random numbers: give each a process")
+        exits.callback(_ONE_AT_A_TIME.release)
+        exits.callback(vars(args).update, vars(args) | {"sources": args.sources})
+        if args.sources is None:  # built by hand, and so still without the tuned and the saved values
+            vars(args).update(vars(settings.resolve(type(args), settings.given_to(args))))
+        if args.connect is None:
+            find_spec(args.env_id)
+        if args.track:
+            optional("wandb", "track")
+        self.device = hardware.choose_device(args.device)
+        exits.enter_context(
+            torch.random.fork_rng(range(torch.cuda.device_count() if self.device.type == "cuda" else 0))
+        )
+        hardware.confine(args.cpus, exits)
+        self._watch = exits.enter_context(contextlib.closing(Watch(parse_size(args.memory_limit))))
+
+    def _read_earlier_run(self) -> None:
+        args = self.args
+        self._origin = agents.origin(self._algorithm_file, args.algorithm)
+        self._saved = saved = checkpoint.to_start_from(args.resume, args.init_from)
+        self.step: int = saved["step"] if args.resume else 0  # env steps so far, over all ranks
+        if args.resume:
+            agents.check_origin(saved, self._origin)
+        now = settings.to_store(args)
+        for name in [*settings.NETWORK, *["init_log_std"] * bool(args.resume)] if saved else ():
+            if name in now and now[name] != (before := saved["args"].get(name, now[name])):
+                if name == "norm_obs" and before:  # switching it off only holds the statistics where they are
+                    continue
+                advice = "use --init-from" if name == "init_log_std" else "start a new run"
+                shown = " ".join(map(str, before)) if isinstance(before, tuple) else before
+                raise PpomuxError(
+                    f"{saved['path']} began with {flag(name)} {shown}, and to change that you must {advice}"
+                )
+
+    def _open_envs(self) -> None:
+        args, saved = self.args, self._saved
+        self.envs = self._make_envs(args.num_envs, args.num_envs * ranks.rank(), "servers")
+        if saved:
+            checkpoint.check_spaces(
+                saved, args.env_id, self.envs.single_observation_space, self.envs.single_action_space
+            )
+        elif wrappers := self.envs.description.get("running_statistics"):
+            raise PpomuxError(
+                f"the wrapper {wrappers[0]} keeps statistics that no checkpoint or export would have: leave it out, "
+                "as ppomux standardises observations and rewards itself"
+            )
+        task = robot_task(args.env_id)
+        if task and task.searched and task.searched not in args.env_options()["env_kwargs"]:
+            self._search(task)
+        if task and issubclass(task, Skill):
+            self.envs.description["fingerprint"] = make_task(task, 1, args.env_options()["env_kwargs"]).fingerprint()
+        if self._folder and args.eval_interval:
+            self._open_eval_envs()
+        # Each rank, and each resumption, gets noise and episodes of its own.
+        *env_seeds, self._noise_seed = evaluation.seeds(args.num_envs + 1, args.seed, ranks.rank() + 1, self.step)
+        self.envs.set_progress(min(1.0, self.step / args.total_timesteps))
+        self._first = self.envs.reset(seed=env_seeds)
+        self.envs.description[wiring.KEY] = dataclasses.asdict(self._wiring())
+        self.episodes = Episodes(args.num_envs, self.envs.description.get("objectives", ()))
+
+    def _make_envs(self, count: int, first_index: int, logs: str, **options: Any) -> SocketVectorEnv:
         options |= {"first_index": first_index, "seed": self.args.seed, "on_tick": self._tick}
-        log_dir = Path(self._folder.path, logs) if self._folder else None
-        return self._exits.enter_context(make(self.args.env_id, count, log_dir=log_dir, **options))
+        options["log_dir"] = self._folder.path / logs if self._folder else None
+        return self._exits.enter_context(self.args.make(count, inherited=checkpoint.knows_env(self._saved), **options))
+
+    def _search(self, task: Any) -> None:
+        """What the search finds joins the run's --env-kwargs, which every checkpoint and export carries."""
+        args, found = self.args, None
+        with self._watch.holding(), self.envs:
+            found = evaluation.search(task, self.envs, args.seed) if self._folder else None
+        self._watch.agree()
+        args.env_kwargs = (*args.env_kwargs, f"{task.searched}={ranks.gather(found)[0]!r}")
+        if self._folder:
+            self._folder.write_json("args", settings.to_store(args))
+            self._folder.worth_keeping = True
+        self.envs = self._make_envs(args.num_envs, args.num_envs * ranks.rank(), "servers")
 
     def _open_eval_envs(self) -> None:
         """Now, and not when they are first needed: if they cannot be had, that must not cost any training."""
-        args, options = self.args, self.args.env_options()
-        if robot_task(args.env_id):
-            options |= {"physics": "exact", "connect": None}  # an official server has no room for a second robot
+        args = self.args
+        own = (
+            {"physics": "exact", "connect": None} if robot_task(args.env_id) else {}
+        )  # an official server has one seat
         try:
             count, first_index = min(EVAL_ENVS, args.eval_episodes), args.num_envs * ranks.size()
-            self._eval_envs = self._make_envs(count, first_index, "servers/eval", options)
+            self._eval_envs = self._make_envs(count, first_index, "servers/eval", **own)
         except (ServerError, SimulatorError) as error:
             raise type(error)(
                 f"{error}\nThat env is one of those for evaluations. If each instance needs a number of its own, "
                 "use --env-index; if there can be no more of them, --eval-interval 0"
             ) from None
+        self._eval_envs.set_progress(1.0)
+
+    def _wiring(self) -> wiring.Wiring:
+        """Old weights keep theirs. Only a critic that starts afresh can take other inputs."""
+        args, info = self.args, self._first[1]
+        extra = math.prod(info[CRITIC_INPUTS].shape[1:]) if CRITIC_INPUTS in info else 0
+        if self._saved:
+            kept = wiring.Wiring.of(self._saved["description"])
+            return kept if args.resume else dataclasses.replace(kept, critic_inputs=extra)
+        objectives = len(self.envs.description.get("objectives", ()))
+        recorded = args.scale_actions, getattr(args, "norm_obs", True), getattr(args, "critic_norm", False)
+        return wiring.Wiring(extra, objectives if objectives > 1 else 0, *recorded)
+
+    def _restore(self) -> None:
+        args, saved, agent = self.args, self._saved, self._agent
+        if args.resume:
+            agents.restore_weights(agent, saved)
+            agents.check_signature(self._signature, saved)
+            self._optimizer.load_state_dict(saved["optimizer"])
+            self.episodes.recent.extend(saved["recent_episodes"])
+        elif saved:
+            new_critic = wiring.Wiring.of(saved["description"]) != wiring.Wiring.of(self.envs.description)
+            fresh = [*["log_std"] * (not settings.keeps_noise(args)), *["critic"] * new_critic]
+            agents.restore_weights(agent, saved, but=fresh)
+            try:
+                agents.check_signature(self._signature, saved)
+            except PpomuxError:  # old weights in a changed network may be just what the user wants
+                warn(f"this network does not compute what the one that trained {saved['path']} did")
+            if new_critic:
+                warn("the critic starts afresh, as this env gives it other inputs")
+        if ranks.size() > 1:  # hosts may differ in how they round the same initialisation
+            agent.load_state_dict(ranks.gather({name: t.cpu() for name, t in agent.state_dict().items()})[0])
+
+    def _start_logs(self, folder: RunFolder) -> None:
+        args = self.args
+        folder.record_setup(self.step, settings.to_store(args), self._algorithm_file)
+        self._curves = self._exits.enter_context(CurveWriter(folder.path, self.step, args))
+        earlier = read_curves(folder.path).get("eval/episodic_return") if args.resume and self._eval_envs else None
+        self._evaluated_at = earlier[-1].step if earlier else 0
+        self._best = Best(folder, self._saved if args.resume else {})
+        self._save()
+        say(settings.describe(args))
+        if self._saved:
+            say(f"Starting from {checkpoint.describe(self._saved)}.")
+        say(f"Run folder: {folder.path}")
+        if self.step >= args.total_timesteps:
+            say(f"This run has done its {args.total_timesteps:,} steps: raise --total-timesteps to go on.")
+        self._progress = self._exits.enter_context(Progress(self.step, args.total_timesteps))
+
+    # Evaluating and saving
 
     def _tick(self) -> None:
         """Runs between iterations, and many times a second while any env is waited for."""
         self._watch.check()
-        if self._reporter and self._whole:
+        if self._best and self._whole:
             if self._watch.take_save_request():
-                self._reporter.saver.save(announce="")
-            self._reporter.saver.save_if_stale()
+                self._save(announce="")
+            elif time.monotonic() - self._saved_at > SAVE_SECONDS:
+                self._save()
 
-    def _contents(self) -> checkpoint.Checkpoint:
-        return {
+    def _due(self, interval: int, since: int) -> bool:
+        return bool(interval) and self.step // interval > since // interval
+
+    def _play(self, agent: Any) -> list[Episode]:
+        assert self._eval_envs
+        args, policy = self.args, agents.AgentPolicy(agent)
+        return evaluation.evaluate(self._eval_envs, policy, args.eval_episodes, args.seed, args.eval_max_steps)
+
+    def _evaluate(self) -> None:
+        assert self._folder and self._best
+        args, began = self.args, time.monotonic()
+        if weights := self._best.to_judge_again():
+            agents.restore_weights(earlier := copy.deepcopy(self._agent), weights)
+            self._best.returns = [episode.total for episode in self._play(earlier)]
+        episodes = self._play(self._agent)
+        self._evaluation = summary = evaluation.summarize(episodes)
+        mean, length = summary["mean_return"], summary["mean_length"]
+        self._save(best=(best := self._best.challenge(self.step, [episode.total for episode in episodes])))
+        if self._evaluated_at != self.step:
+            self._evaluated_at, row = self.step, {name: summary[name] or 0 for name in summary if name != "metrics"}
+            self._folder.add_evaluation({"step": self.step, **row})
+            metrics = {f"metric_{n}" if n.startswith("episodic_") else n: v for n, v in summary["metrics"].items()}
+            scalars = {
+                f"eval/{n}": v for n, v in (metrics | {"episodic_return": mean, "episodic_length": length}).items()
+            }
+            self._curves.add(self.step, scalars | {"time/evaluating": time.monotonic() - began})
+        say(f"Evaluation at step {self.step:,}: return {number(mean)}, length {length:.0f}" + best * ", best")
+        if self.step >= args.total_timesteps and (advice := evaluation.needs_noise(summary, self.episodes.recent)):
+            say(advice)
+        if args.stop_at_return is not None and mean >= args.stop_at_return:
+            raise Stop(f"Reached --stop-at-return {args.stop_at_return:g}")
+
+    def _save(self, *, best: bool = False, numbered: int | None = None, announce: str | None = None) -> None:
+        """Write `last.pt`, and the other copies that are asked for. `announce` begins a line that says so."""
+        assert self._folder and self._best
+        contents = {
             "algorithm": self.args.algorithm,
-            "origin": self._start.origin,
+            "origin": self._origin,
             "signature": self._signature,
-            "args": plain(self.args, "args"),
+            "args": settings.to_store(self.args),
             "step": self.step,
             "agent": self._agent.state_dict(),
             "optimizer": self._optimizer.state_dict(),
@@ -219,8 +377,18 @@ class Run:
             "action_space": space_to_json(self.envs.single_action_space),
             "description": self.envs.description,
             "recent_episodes": list(self.episodes.recent),
+            "best_return": self._best.mean,
+            "best": self._best.record(),
         }
+        self._saved_at = time.monotonic()
+        self._folder.save(checkpoint.serialize(contents), best=best, numbered=numbered)
+        if announce is not None:
+            say(f"{announce}Saved {self._folder.path / 'last.pt'} at step {self.step:,}.")
 
 
-def _is_default(args: RunArgs, name: str) -> bool:
-    return hasattr(args, name) and not args.chose(name)
+def _progress_line(step: int, scalars: dict[str, float]) -> str:
+    line = f"step {step:,}  {scalars['charts/SPS']:,.0f} steps/s"
+    if "charts/return_last_100" in scalars:
+        total, length = scalars["charts/return_last_100"], scalars["charts/length_last_100"]
+        return f"{line}  return {number(total)}  length {length:.0f}"
+    return f"{line}  reward {number(scalars.get('charts/reward_per_step', np.nan))} per step"

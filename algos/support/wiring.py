@@ -1,4 +1,4 @@
-"""How a network is built and joined to its env. A run fixes this at its start, as its weights depend on it."""
+"""How a network is joined to its env. A run fixes this at its start, because its weights depend on it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +8,22 @@ KEY = "wiring"  # in the `description` that an agent is made with
 
 @dataclass(frozen=True)
 class Wiring:
+    # These come from the env.
+    critic_inputs: int = 0  # how many values it tells the critic alone
+    objectives: int = 0  # how many it has, if several. A single network observes the active one, as that many values
+    # These record flags.
     scale_actions: bool = True  # the policy's −1 to 1 spans the action's bounds
     clip_observations: bool = True  # at ±10, which makes sense only once they are standardised
-    whole_pictures: bool = True  # if not, as in format 1: three dimensions of uint8, ÷ 255, without the last edges
-    critic_inputs: int = 0
     critic_norm: bool = False  # the critic's layers are standardised
+    # These are false in runs of older formats.
+    whole_pictures: bool = True  # if not, a picture is three dimensions of uint8, ÷ 255, without its last edges
+    measured_pictures: bool = True  # if not, a picture is scaled by its bounds, or flattened
 
     @staticmethod
-    def of(description: dict[str, Any]) -> "Wiring":
-        return Wiring(**description.get(KEY, {}))
+    def of(description: dict[str, Any], **flags: Any) -> "Wiring":
+        """The wiring that a run has put into an env's description. Outside a run, `flags` decide."""
+        return Wiring(**flags | description.get(KEY, {}))
 
 
-FORMAT_1 = Wiring(scale_actions=False, whole_pictures=False)
+BEFORE_FORMAT_3 = {"objectives": 0, "critic_norm": False, "measured_pictures": False}
+FORMAT_1 = Wiring(scale_actions=False, whole_pictures=False, measured_pictures=False)

@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
 
+import msgspec
 import numpy as np
 
 from ppomux.envs import values
+from ppomux.envs.batches import difference
 from ppomux.envs.driver import Driver, Info, Results, SimulatorError
 from ppomux.envs.remote import wire
 from ppomux.envs.spaces_json import space_from_json
@@ -15,6 +17,16 @@ from ppomux.net.errors import PpomuxError, ProtocolError
 
 _HEAD = np.dtype([("kind", "S1"), ("terminated", "?"), ("truncated", "?"), ("reward", "<f8")])
 _RESERVED = {"env_id", "fault", "episode"}  # info keys that belong to the vector env and its wrappers
+
+
+class _Served(TypedDict):
+    env_kwargs: list[str]
+    wrappers: list[str]
+
+
+class _Extras(TypedDict, total=False):
+    served: _Served | None
+    running_statistics: list[str]
 
 
 class RemoteDriver(Driver):
@@ -36,7 +48,9 @@ class RemoteDriver(Driver):
         self._infos: list[Info] = [{} for _ in range(num_envs)]
         self._takes_calls = [False] * num_envs
         self._settings: list[dict[str, bytes]] = [{} for _ in range(num_envs)]  # what `set_attr` has sent each env
-        self._remade = [False] * num_envs  # and so without those settings
+        self._remade = [False] * num_envs  # since its last reset, so that it has lost those settings
+        self._progress = b""  # the start of a request that tells the share of training done
+        self._told = [b""] * num_envs
 
     def greeting(self, env: int) -> bytes:
         if self._first_index is None:
@@ -57,23 +71,38 @@ class RemoteDriver(Driver):
         if hello.get("env_id") != self._env_name:
             raise ProtocolError(f"serves {hello.get('env_id')}, not {self._env_name}")
         self._takes_calls[env], self._remade[env] = hello.get("calls") is True, True
+        self._told[env] = b""
         if not self._hello:
             self._adopt(hello)
         elif hello != self._hello:
+            if hello.get("served") != self._hello.get("served"):
+                raise ProtocolError(
+                    f"makes its env with {hello.get('served')}, and another with {self._hello.get('served')}"
+                )
             for key, ours in (("observation_space", self.observation_space), ("action_space", self.action_space)):
-                if (theirs := space_from_json(hello.get(key))) != ours:
-                    both = " ".join(f"{theirs}, but another server has {ours}".split())
-                    raise ProtocolError(f"has another {key.replace('_', ' ')}: {both}")
+                if words := difference(space_from_json(hello.get(key)), ours):
+                    raise ProtocolError(
+                        f"has another {key.replace('_', ' ')}: {words[0]}, but another server has {words[1]}"
+                    )
 
     def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
         if seed is not None and not 0 <= seed < 1 << 64:
             raise ValueError(f"seeds run from 0 to 2**64 - 1, got {seed}")
         text = json.dumps(options, default=_plain).encode() if options else b""
         settings = self._settings[env].values() if self._remade[env] else ()
-        return [*settings, wire.RESET_HEAD.pack(wire.RESET, seed is not None, seed or 0) + text]
+        return [*settings, self._news(env) + wire.RESET_HEAD.pack(wire.RESET, seed is not None, seed or 0) + text]
 
     def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
-        return [self._step_head + action for action in self._action_layout.pack_batch(actions, len(ids))]
+        packed = zip(ids.tolist(), self._action_layout.pack_batch(actions, len(ids)), strict=True)
+        return [self._news(env) + self._step_head + action for env, action in packed]
+
+    def set_progress(self, share: float) -> None:
+        if self._hello.get("progress") is True:
+            self._progress = wire.PROGRESS_HEAD.pack(wire.PROGRESS, share)
+
+    def _news(self, env: int) -> bytes:
+        told, self._told[env] = self._told[env], self._progress
+        return b"" if told == self._progress else self._progress
 
     def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
         self.read_step(env, answers[-1])
@@ -146,6 +175,11 @@ class RemoteDriver(Driver):
         if not isinstance(fps, int | float) or not isinstance(objectives, list):
             raise ProtocolError("must announce render_fps as a number and objectives as a list of names")
         self.description = {"render_fps": fps / self._action_repeat, "objectives": list(map(str, objectives))}
+        try:
+            extras = msgspec.convert(hello, _Extras)
+        except msgspec.ValidationError as error:
+            raise ProtocolError(f"sent a bad hello: {error}") from None
+        self.description |= {name: value for name, value in extras.items() if value}
         if isinstance(limit := hello.get("max_episode_steps"), int) and limit > 0:
             self.max_episode_steps = math.ceil(limit / self._action_repeat)
         self._hello = hello

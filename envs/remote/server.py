@@ -14,7 +14,7 @@ import gymnasium as gym
 
 from ppomux.envs.registry import env_name
 from ppomux.envs.remote import wire
-from ppomux.envs.remote.recipe import Recipe, seed_globals
+from ppomux.envs.remote.maker import EnvMaker, seed_globals
 from ppomux.envs.remote.session import Session
 from ppomux.net.errors import PpomuxError, ProtocolError
 from ppomux.net.mux import Line, Mux
@@ -28,9 +28,9 @@ logger = logging.getLogger("ppomux")  # unlike print, it outlives a closed pipe 
 class Server:
     """With `own`, the client is the process that started us: its greetings number and seed the envs."""
 
-    def __init__(self, recipe: Recipe, *, own: bool = False, allow_calls: bool = False) -> None:
-        self._recipe, self._own, self._allow_calls = recipe, own, own or allow_calls
-        self._sessions: dict[Line, tuple[int, Session]] = {}  # and each one's number
+    def __init__(self, maker: EnvMaker, *, own: bool = False, allow_calls: bool = False) -> None:
+        self._maker, self._own, self._allow_calls = maker, own, own or allow_calls
+        self._sessions: dict[Line, tuple[int, Session]] = {}  # each with its env's number
         self._held: list[tuple[Line, bytes]] = []
 
     def serve(self, listener: socket.socket) -> None:
@@ -46,9 +46,9 @@ class Server:
                 self._close(line)
 
     def open(self, number: int) -> Session:
-        env = self._recipe.make(number)
+        env = self._maker.make(number)
         try:
-            return Session(env, env_name(self._recipe.env_id), allow_calls=self._allow_calls)
+            return Session(env, env_name(self._maker.env_id), allow_calls=self._allow_calls)
         except BaseException:
             env.close()
             raise
@@ -86,7 +86,12 @@ class Server:
             taken = {number for number, _ in self._sessions.values()}
             number = next(free for free in itertools.count() if free not in taken)
         self._sessions[line] = number, self.open(number)
-        return self._sessions[line][1].hello()
+        return self._sessions[line][1].hello(None if self._own else self._made_with())
+
+    def _made_with(self) -> dict[str, list[str]]:
+        """For a client that did not start us, so that its checkpoints can make the same env."""
+        kwargs = [f"{key}={value!r}" for key, value in self._maker.kwargs.items() if key != "render_mode"]
+        return {"env_kwargs": kwargs, "wrappers": list(self._maker.wrappers)}
 
     def _release(self) -> float:
         for line, message in self._held:

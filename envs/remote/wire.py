@@ -18,6 +18,7 @@ MAX_FRAME = 1 << 26  # 64 MiB
 # A message begins with a mark that says what it is.
 HELLO, PICTURE, CALL = b"H", b"P", b"C"  # requests, and their answers
 RESET, STEP, OUTCOME = b"R", b"S", b"O"  # two more requests, and the answer to both
+PROGRESS = b"G"  # goes before a reset or a step, with the share of training that is done
 # These answers end a run, so their marks are too long for garbage to hit by chance.
 EXCEPTION, REFUSAL = b"Exception:", b"Refused:"
 
@@ -26,6 +27,7 @@ GREETING = MAGIC + struct.pack("<H", VERSION)
 RESET_HEAD = struct.Struct("<c?Q")  # whether there is a seed, and the seed
 STEP_HEAD = struct.Struct("<cH")  # how often to repeat the action
 OUTCOME_HEAD = struct.Struct("<c??d")  # terminated, truncated, reward
+PROGRESS_HEAD = struct.Struct("<cd")
 PICTURE_HEAD = struct.Struct("<cHH")  # height, width
 
 _DOUBLE = struct.Struct("<d")
@@ -62,7 +64,7 @@ class Layout:
         self._fields = self._record.names or ()
         self.size = self._record.itemsize
         if not 0 < self.size < MAX_FRAME:
-            raise ProtocolError(f"has a space whose values take {self.size} bytes (the limit is {MAX_FRAME})")
+            raise PpomuxError(f"the env's {name} takes {self.size:,} bytes, and the limit is {MAX_FRAME >> 20} MiB")
         offsets = np.cumsum([0, *(dtype.itemsize * math.prod(shape) for dtype, shape in self._parts)]).tolist()
         self._floats = [(n, math.prod(s), offsets[n]) for n, (d, s) in enumerate(self._parts) if d.kind == "f"]
 

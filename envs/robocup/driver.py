@@ -1,12 +1,16 @@
 """Runs a `Task` over the `rcssservermj` protocol."""
 
+import ctypes.util
 import math
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
-from ppomux.envs.driver import CRITIC_INPUTS, Driver, Info, Results
+from ppomux.envs.driver import CRITIC_INPUTS, Driver, Info, Results, cannot_draw
 from ppomux.envs.robocup import binary, codec
 from ppomux.envs.robocup.checks import checked, weighted_terms
 from ppomux.envs.robocup.exchange import Exchange
@@ -38,7 +42,14 @@ class RobotDriver(Driver):
         """`reward_weights` override the task's own, whatever it does with those. `fast`: we start fast servers."""
         self.task = task
         self.observation_space, self.action_space = task.observation_space, task.action_space
-        self.description = plain({"render_fps": 1 / CYCLE, **task.describe()}, f"{type(task).__name__}.describe()")
+        for name, size in (("observation", sum(task.observation_layout.values())), ("action", task.action_size)):
+            if not isinstance(space := getattr(task, f"{name}_space"), Box) or (
+                name == "action" and space.shape != (size,)
+            ):
+                raise PpomuxError(
+                    f"{type(task).__name__}.{name}_space must be a Box of {size} values, as a robot task's is"
+                )
+        self.description = {"render_fps": 1 / CYCLE, **self._describe()}
         self.max_episode_steps = task.max_episode_steps
         self._weights = dict(reward_weights or {})
         if unknown := self._weights.keys() - task.weights.keys():
@@ -72,8 +83,8 @@ class RobotDriver(Driver):
         task = self.task
         if seed is not None:
             task.rngs[env] = np.random.default_rng([seed, env])  # so that runs with seeds 0 and 1 share nothing
-        self._options[env] = options or {}
-        self._limits[env] = self._options[env].get("max_episode_steps", 0)
+        self._options[env] = dict(options or {})
+        self._limits[env] = self._options[env].pop("max_episode_steps", 0)
         self._changes.pop(env, None)
         beam = task.rngs[env].uniform(BEAM_LOW, BEAM_HIGH)
         start = task.start_scene(env, beam.copy(), self._options[env])
@@ -138,17 +149,31 @@ class RobotDriver(Driver):
 
     def render(self, env: int, answer: bytes | None) -> np.ndarray:
         if self._camera is None:
-            from ppomux.envs.robocup.camera import Camera  # only now: it imports MuJoCo and opens OpenGL
+            choose_graphics()
+            try:
+                from ppomux.envs.robocup.camera import Camera  # only now: it imports MuJoCo and opens OpenGL
 
-            self._camera = Camera(self.task.has_ball)
+                self._camera = Camera(self.task.has_ball)
+            except Exception as error:  # each of MuJoCo's back ends fails in its own way
+                raise PpomuxError(cannot_draw(error)) from None
         return self._camera.picture(self.exchange.percept([env]))
 
     def set_progress(self, share: float) -> None:
         self.task.training_progress = share
+        self.description |= self._describe()  # the task may have changed its gains since
+
+    def _describe(self) -> dict[str, Any]:
+        return plain(self.task.describe(), f"{type(self.task).__name__}.describe()")
 
     def close(self) -> None:
         if self._camera:
             self._camera.close()
+
+
+def choose_graphics() -> None:
+    """Have MuJoCo draw without a display. It reads this choice as it is imported."""
+    if sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
 
 
 def _clip(values: np.ndarray, limit: float) -> np.ndarray:

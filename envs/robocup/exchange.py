@@ -1,6 +1,5 @@
 """The client's messages to robot servers and their answers, as text or, where a server offers it, binary. No I/O."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -16,8 +15,6 @@ from ppomux.net.errors import PpomuxError, ProtocolError
 MAX_JUMP = 1.0  # metres in one cycle. More is no motion: MuJoCo has given up and reset the world, or a referee acted
 CENTRE_SPOT, OUT_OF_THE_WAY = (0, 0, scene.BALL_RADIUS), (0, 1000, scene.BALL_RADIUS)
 
-logger = logging.getLogger("ppomux")
-
 
 class Exchange:
     """It keeps each robot's last good percept."""
@@ -27,14 +24,13 @@ class Exchange:
         self._task, self._draft, self._owns_scene = task, draft, owns_scene(task)
         self._model = binary.model_text(task.draft_physics if draft else None, task.nominal_pose, task.has_ball)
         self._text, self._binary = codec.MotorEncoder(per_joint(task, "kp"), per_joint(task, "kd")), binary.Encoder()
-        self.texters = set(range(num_envs))  # the envs whose server has not offered binary messages
+        self.text_envs = set(range(num_envs))  # the envs whose server has not offered binary messages
         self._to_si = np.concatenate([WIRE_TO_SI, BALL_TO_SI]) if task.has_ball else WIRE_TO_SI
         # In the wire's units. Each env's row can also be written as bytes.
         self._sensors = np.zeros((num_envs, len(self._to_si)), binary.DOUBLE)
         self._sensor_bytes = [row.data.cast("B") for row in self._sensors]
         self._beams: list[np.ndarray | None] = [None] * num_envs  # where a reset should put each robot
-        self._may_jump = [0] * num_envs  # for so many percepts, since the task has placed it
-        self._warned_of_timing = False
+        self._may_jump = [0] * num_envs  # percepts in which a robot that the task has placed may still jump
 
     def percept(self, ids: np.ndarray | list[int]) -> Percept:
         return Percept(self._sensors.take(ids, axis=0) * self._to_si)
@@ -42,9 +38,9 @@ class Exchange:
     def welcome(self, env: int, answer: bytes) -> None:
         codec.parse_percept(answer)
         if binary.OFFER in answer:
-            self.texters.discard(env)
+            self.text_envs.discard(env)
             return
-        self.texters.add(env)
+        self.text_envs.add(env)
         if self._draft:
             raise PpomuxError(
                 f"--physics draft needs the fast server of ppomux 0.2 or later, and env {env} has another"
@@ -60,7 +56,7 @@ class Exchange:
         if self._owns_scene:  # nothing is left of the last episode, and only a task with a ball meets one
             plain = scene.AS_BUILT | Change(ball_position=CENTRE_SPOT if task.has_ball else OUT_OF_THE_WAY)
             change = self._encode("start_scene", start or Change(), plain)
-        if env not in self.texters:
+        if env not in self.text_envs:
             return [self._binary.reset(beam, task.beam_cycles, targets, gains, self._model + b"\n" + change)]
         self._beams[env] = beam if task.beam_cycles and not (start and start.position is not None) else None
         # Even the first message commands every motor: the official server leaves them uninitialised after a join.
@@ -74,12 +70,12 @@ class Exchange:
         """One message per robot. It takes those changes out of `changes` that it sends."""
         gains = self._gains(ids)
         messages = self._binary.steps(targets, gains)
-        if not (self.texters or changes):
+        if not (self.text_envs or changes):
             return messages
         for row, env in enumerate(ids.tolist()):
             change = changes.pop(env, None)
             encoded = self._encode("change_scene", change, Change()) if change else b""
-            if env in self.texters:
+            if env in self.text_envs:
                 encoder = self._text if gains is None else codec.MotorEncoder(*gains[row].T)
                 messages[row] = codec.change(encoded) + encoder(targets[row : row + 1])[0]
                 self._may_jump[env] = 2 if change and change.position is not None else self._may_jump[env] - 1
@@ -88,13 +84,13 @@ class Exchange:
         return messages
 
     def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
-        if env in self.texters:
+        if env in self.text_envs:
             self._check_beam(env, answers)
             self._may_jump[env] = 1
         self.read_step(env, answers[-1])
 
     def read_step(self, env: int, answer: bytes) -> None:
-        if env not in self.texters:  # that server hangs up if its physics diverges
+        if env not in self.text_envs:  # that server hangs up if its physics diverges
             self._sensor_bytes[env][:] = binary.sensors(answer, len(self._sensor_bytes[env]))
             return
         values = codec.parse_percept(answer) + (codec.parse_ball(answer) if self._task.has_ball else [])
@@ -113,12 +109,10 @@ class Exchange:
         # With match timing the beam shows in the second answer. By the last one the robot may have gone anywhere.
         if away(answers[1]) > 0.2:
             raise ProtocolError("ignored the beam, which works only before kick-off")
-        if not self._sensors[env].any() and away(answers[0]) < 0.01 and not self._warned_of_timing:
-            self._warned_of_timing = True
-            logger.warning(
-                "warning: the server of env %d runs with --sequential, and so without a match's cycle of delay. "
-                "A policy trained there will not suit a match",
-                env,
+        if not self._sensors[env].any() and away(answers[0]) < 0.01:
+            raise PpomuxError(
+                f"the server of env {env} runs with --sequential, and so without a match's cycle of delay. A policy "
+                "trained there would not suit a match: start it without that flag"
             )
 
     def _gains(self, ids: np.ndarray) -> np.ndarray | None:
@@ -127,7 +121,7 @@ class Exchange:
         if (own := task.robot_gains(ids)) is not None:
             return checked(task, "robot_gains", own, (2, len(ids), JOINTS)).transpose(1, 2, 0).round(2)
         shared = per_joint(task, "kp"), per_joint(task, "kd")
-        if self.texters:
+        if self.text_envs:
             self._text.set_gains(*shared)
         self._binary.set_gains(*shared)
         return None
@@ -138,6 +132,9 @@ class Exchange:
                 raise ValueError(f"expected a Change, got {change!r:.60}")
             if not self._task.has_ball and any(name.startswith("ball") for name in change.given()):
                 raise ValueError("only a task with has_ball = True can move the ball")
-            return scene.encode(under | change)
+            encoded = scene.encode(under | change)
+            if self._draft and self._task.draft_physics:
+                self._task.draft_physics.check(change, self._task.nominal_pose)
+            return encoded
         except ValueError as error:
             raise PpomuxError(f"{type(self._task).__name__}.{method}: {error}") from None

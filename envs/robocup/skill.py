@@ -5,10 +5,11 @@ from typing import Any, ClassVar, Generic
 import numpy as np
 
 from ppomux.envs.robocup.controller import Controller, State
-from ppomux.envs.robocup.t1 import SENSOR_VALUES, Percept
+from ppomux.envs.robocup.t1 import SENSOR_VALUES, TRUTH, Percept
 from ppomux.envs.robocup.task import Task
 
-_SETTINGS = ("action_size", "action_limit", "action_scale", "kp", "kd", "nominal_pose")
+SETTINGS = ("action_size", "action_limit", "action_scale", "kp", "kd", "nominal_pose")
+PROBE_CYCLES, PROBE_COMMAND = 30, (0.3, 0.1, 0.1)
 
 
 class Skill(Task, Generic[State]):
@@ -23,7 +24,7 @@ class Skill(Task, Generic[State]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if controller := vars(cls).get("controller_class"):
-            declared = {name: getattr(controller, name) for name in _SETTINGS}
+            declared = {name: getattr(controller, name) for name in SETTINGS}
             declared["observation_layout"] = {name: len(rule) for name, rule in controller.observation.items()}
             for name in declared.keys() - vars(cls).keys():
                 setattr(cls, name, declared[name])
@@ -37,7 +38,7 @@ class Skill(Task, Generic[State]):
 
     def tuned_controller(self) -> Controller[State]:
         """The controller, with the gains, pose and scale that this task has now."""
-        vars(self._controller).update({name: getattr(self, name) for name in _SETTINGS})
+        vars(self._controller).update({name: getattr(self, name) for name in SETTINGS})
         return self._controller
 
     def state_of(self, ids: np.ndarray) -> State:
@@ -61,5 +62,26 @@ class Skill(Task, Generic[State]):
         self._states[ids] = self._controller.pack(state)
         return targets
 
+    def fingerprint(self) -> list[list[float]]:
+        """What a new task's controller makes of fixed inputs. It tells whether that was edited after a training."""
+        state, controller = self.state_of(np.array([0])), self.tuned_controller()
+        rng, rows = np.random.RandomState(0), []  # whose stream NumPy never changes
+        for _ in range(PROBE_CYCLES):
+            percept = made_up_percept(rng, self.nominal_pose).up_to(SENSOR_VALUES)
+            state = controller.sense(state, percept, np.array([PROBE_COMMAND]))
+            observation = controller.observe(state, percept)
+            state, targets = controller.act(state, rng.normal(size=(1, self.action_size)))
+            values = np.hstack([observation[0], targets[0], np.ravel(self.kp), np.ravel(self.kd)])
+            rows.append((np.cos(np.outer([1, 2], np.arange(len(values)))) @ values).tolist())
+        return rows
+
     def describe(self) -> dict[str, Any]:
         return super().describe() | self.tuned_controller().describe()
+
+
+def made_up_percept(rng: np.random.RandomState, pose: np.ndarray) -> Percept:
+    """Of one robot that stands in a pose, with a little noise."""
+    values = rng.normal(0, 0.01, (1, TRUTH.stop))
+    values[0, [0, 6]] += 1, 0.65
+    values[0, 13:SENSOR_VALUES:2] += pose
+    return Percept(values)

@@ -40,7 +40,9 @@ class Task(ABC):
     eval_trials: ClassVar[Trials | None] = None  # the table that `ppomux eval` prints
     takes_command: ClassVar[bool] = False  # whether a reset's `options["command"]` steers the episode
     searched: ClassVar[str | None] = None  # the constructor's argument that `search` finds, unless it is given
-    training_progress = 1.0  # the share of training that is done, for a curriculum; 1 in evaluations
+    # The share of training that is done, for a curriculum. It is 1 only in evaluations, so a trainer that never sets
+    # it gets the training task at its hardest.
+    training_progress = 0.999
 
     def __init__(self, num_envs: int) -> None:
         self.rngs = [np.random.default_rng() for _ in range(num_envs)]  # seeded by the env's reset

@@ -80,13 +80,13 @@ def test_the_normalizer_is_kept_and_frozen_in_a_new_process():
     saved["agent"]["obs_normalizer.var"].fill_(4)
     torch.save(saved, "edited.pt")
     code = f"""
-import torch, envs
+import torch; from ppomux import envs
 from tests.helpers import load_agent
 from ppomux.algos.support import evaluation
-from ppomux.algos.support.agent import Noiseless
+from ppomux.algos.support.agent import AgentPolicy
 agent = load_agent("edited.pt")
 print(agent.obs_normalizer(torch.tensor(12.0)).tolist())
-evaluation.evaluate(envs.make("{COUNTER}", env_kwargs=dict(length=1000)), Noiseless(agent), 1, 0)
+evaluation.evaluate(envs.make("{COUNTER}", env_kwargs=dict(length=1000)), AgentPolicy(agent), 1, 0)
 print(agent.obs_normalizer(torch.tensor(12.0)).tolist())
 """
     assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "[1.0, 1.0]\n" * 2

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 
-import ppomux as door
+import ppomux as package
 from ppomux.algos.support import checkpoint
 from tests.algos.test_commands import run_npz
 from tests.helpers import COUNTER, ROOT, SMALL, running
@@ -31,8 +31,8 @@ def test_a_copy_with_another_activation_is_never_run_through_the_stock_network(p
     for command in ("eval run", "play run --video x.gif", "export run", "train --resume run"):
         assert "trained by mine.py" in (message := refusal(command)) and "--algorithm" in message
     assert "computes something else" in refusal("eval run --algorithm ppo_continuous")
-    with pytest.raises(door.PpomuxError, match="--algorithm"):
-        door.load("run")
+    with pytest.raises(package.PpomuxError, match="--algorithm"):
+        package.load("run")
 
     assert "mean return" in ppomux("eval run --algorithm mine.py --episodes 1")
     ppomux("export run --algorithm run/source/mine.py --out p.onnx")
@@ -41,7 +41,7 @@ def test_a_copy_with_another_activation_is_never_run_through_the_stock_network(p
     x = (torch.from_numpy(OBS) - w["obs_normalizer.mean"]) / w["obs_normalizer.var"].sqrt()
     x = torch.tanh(x @ w["actor.0.weight"].T + w["actor.0.bias"]) @ w["actor.2.weight"].T + w["actor.2.bias"]
     exported = onnxruntime.InferenceSession("p.onnx").run(None, {"obs": OBS})[0]
-    for actions in (exported, run_npz("p.npz", OBS), door.load("run", "mine.py")(OBS)):
+    for actions in (exported, run_npz("p.npz", OBS), package.load("run", "mine.py")(OBS)):
         assert actions == pytest.approx(x.clamp(-1, 1).numpy(), abs=1e-5)
 
 
@@ -51,7 +51,7 @@ def test_a_run_is_resumed_only_by_its_own_file(ppomux, refusal, caplog):
     ppomux(f"train --algorithm mine.py {TOY}")
     assert "not by this other.py" in refusal("train --algorithm other.py --resume run")
     shutil.copy("other.py", "mine.py")
-    assert door.train(algorithm="mine.py", resume="run", total_timesteps=96).step == 96
+    assert package.train(algorithm="mine.py", resume="run", total_timesteps=96).step == 96
     assert "mine.py has changed" in caplog.text
 
     ppomux(f"train {TOY}2")
@@ -71,7 +71,7 @@ def test_a_stock_run_stays_stock_after_an_upgrade_but_not_if_its_network_was_edi
     saved = checkpoint.load(Path("run/last.pt"))
     saved["origin"]["sha256"] = "that of an earlier release"
     torch.save(saved, "run/last.pt")
-    assert door.train(resume="run", total_timesteps=96).step == door.load("run").step == 96
+    assert package.train(resume="run", total_timesteps=96).step == package.load("run").step == 96
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.nn, "ELU", lambda inplace: torch.nn.Tanh())

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-import ppomux as door
+import ppomux as package
 from ppomux.algos.support.curves import read_curves
 from tests.helpers import PRETRAINED, ROOT, docs_code
 
@@ -42,8 +42,8 @@ def test_the_student_balances_like_its_teacher_and_ppo_goes_on_from_there_gently
     ppomux(f"imitate {linear(GAINS)} {POLE} {small} --total-timesteps 1024 --hidden 32 --init-log-std -2 --run-dir run")
     ppomux("imitate --resume run --total-timesteps 2048")
     obs = np.random.default_rng(0).normal(0, 0.02, (50, 4))
-    assert door.load("run/last.pt")(obs) == pytest.approx(obs @ GAINS, abs=0.15)
-    result = door.train(init_from="run/last.pt", num_envs=4, num_steps=128, total_timesteps=1024, eval_episodes=4)
+    assert package.load("run/last.pt")(obs) == pytest.approx(obs @ GAINS, abs=0.15)
+    result = package.train(init_from="run/last.pt", num_envs=4, num_steps=128, total_timesteps=1024, eval_episodes=4)
     curves = read_curves(result.folder)
     assert result.eval_return == 100 and curves["losses/approx_kl"][0].value < 0.04
     assert curves["losses/entropy"][0].value == pytest.approx(-2 + 1.419, abs=0.02)
@@ -102,7 +102,7 @@ def test_the_base_walk_has_the_base_codes_observation_and_action():
     signs = np.array([1, -1, 1, -1, -1, 1, -1, -1, 1, 1, 1, 1, -1, -1, 1, 1, -1, -1, -1, -1, -1, -1, -1])
     pose = np.array([0, 0, 0, 1.4, 0, -0.4, 0, -1.4, 0, 0.4, 0, -0.4, 0, 0, 0.8, -0.4, 0, 0.4, 0, 0, -0.8, 0.4, 0])
     rng, ids = np.random.default_rng(0), np.array([0])
-    task, percept = door.envs.registry.robot_task("T1BaseWalk-v0")(1), door.Percept(rng.normal(0, 40, (1, 59)))
+    task, percept = package.envs.registry.robot_task("T1BaseWalk-v0")(1), package.Percept(rng.normal(0, 40, (1, 59)))
     task.begin(0, percept, {"command": (1.5, -0.3, 0.8)})
     targets = task.targets(ids, action := rng.normal(size=(1, 23)))
     task.advance(ids, percept)

@@ -189,7 +189,7 @@ def test_the_critic_uses_its_own_inputs_and_they_cannot_reach_the_actor(algorith
     assert read_curves(result.folder)["losses/explained_variance"][-1].value > 0.8  # the observation explains nothing
 
     # With the weights held still, other inputs for the critic change no action, in a rollout or afterwards.
-    module, actions = ppomux.algos.support.origin.load_algorithm(algorithm), []
+    module, actions = ppomux.algos.support.agent.load_algorithm(algorithm), []
     prepare = module.prepare
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "prepare", lambda *a: actions.append(a[1].actions.copy()) or prepare(*a))

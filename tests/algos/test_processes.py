@@ -10,7 +10,7 @@ import pytest
 
 from ppomux.algos.support import checkpoint
 from ppomux.algos.support.curves import read_curves
-from tests.helpers import COUNTER, ENVIRONMENT, ROOT, SMALL, alive, running, servers_of, train, wait_for
+from tests.helpers import COUNTER, ENVIRONMENT, PPOMUX, ROOT, SMALL, alive, running, servers_of, train, wait_for
 
 SCRIPT = [sys.executable, ROOT / "algos/ppo_continuous.py"]
 RUN, LAST = Path("run"), Path("run/last.pt")
@@ -105,9 +105,8 @@ def test_a_closed_pipe_ends_neither_the_run_nor_in_a_failure():
         assert process.wait() == 0 and checkpoint.load(LAST)["step"] == 64
 
 
-@pytest.mark.parametrize("command", [SCRIPT, [sys.executable, ROOT / "src/bin/ppomux", "train"]])
-def test_ctrl_c_during_the_imports_leaves_no_traceback(command):
-    with running(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
-        wait_for(lambda: any("numpy" in part.path for part in psutil.Process(process.pid).memory_maps()))
+def test_ctrl_c_while_the_command_imports_torch_leaves_no_traceback():
+    with running([*PPOMUX, "train"], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        wait_for(lambda: any("libtorch" in part.path for part in psutil.Process(process.pid).memory_maps()))
         process.send_signal(signal.SIGINT)
         assert process.communicate()[0] == "" and process.returncode in (130, -signal.SIGINT)

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 
-import ppomux as door
+import ppomux as package
 from ppomux.algos import ppo_recurrent as ppo
 from ppomux.algos.support.episodes import Episodes
 from tests.helpers import COUNTER
@@ -22,7 +22,7 @@ def test_sequences_hold_every_valid_row_once_and_stay_within_an_episode():
 
 def test_memory_follows_each_env_through_resets_faults_and_rollouts_and_the_first_ratio_is_1():
     by_seed = {"0": {"reset_seconds": 0.3}, "1": {"length": 7}, "2": {"trouble": "nan", "at": 4, "once": "done"}}
-    with door.make(COUNTER, 3, envs_per_server=1, env_kwargs={"length": 30, "by_seed": by_seed}) as env:
+    with package.make(COUNTER, 3, envs_per_server=1, env_kwargs={"length": 30, "by_seed": by_seed}) as env:
         args = ppo.Args(memory=8, sequence_length=5, norm_obs=False, norm_reward=False, init_log_std=-1)
         torch.manual_seed(0)
         agent = ppo.Agent(env.single_observation_space, env.single_action_space, {}, args)
@@ -51,13 +51,13 @@ def test_memory_follows_each_env_through_resets_faults_and_rollouts_and_the_firs
 
 def test_it_learns_to_remember_and_every_command_keeps_the_memory(ppomux, refusal):
     flags = {"num_envs": 8, "num_steps": 30, "memory": 8, "hidden": 16, "learning_rate": 0.01, "lockstep": True}
-    door.train(algorithm="ppo_recurrent", env_id=RECALL, total_timesteps=2400, run_dir="run", gamma=0.5, **flags)
-    assert door.train(resume="run", total_timesteps=4800).eval_return == 5  # without memory it would be 3
+    package.train(algorithm="ppo_recurrent", env_id=RECALL, total_timesteps=2400, run_dir="run", gamma=0.5, **flags)
+    assert package.train(resume="run", total_timesteps=4800).eval_return == 5  # without memory it would be 3
     assert json.loads(ppomux("eval run --episodes 30 --json"))["min_return"] == 5
     assert "export it as .onnx" in refusal("export run --out p.npz")
 
     ppomux("export run --out p.onnx")
-    session, policy = onnxruntime.InferenceSession("p.onnx"), door.load("run")
+    session, policy = onnxruntime.InferenceSession("p.onnx"), package.load("run")
     obs, state = np.array([[-1, 1], [1, 1], [1, 1]], np.float32), np.zeros((3, 16), np.float32)
     for _ in range(4):
         action, state = session.run(None, {"obs": obs, "action_mask": np.ones((3, 2), bool), "state": state})
@@ -70,4 +70,4 @@ def test_it_learns_to_remember_and_every_command_keeps_the_memory(ppomux, refusa
 @pytest.mark.parametrize("env_id", ["T1Stand-v0", "tests.toys:Picky-v0"])
 def test_continuous_and_mixed_actions_train(env_id):
     flags = {"num_envs": 2, "num_steps": 16, "total_timesteps": 64, "num_minibatches": 2, "eval_episodes": 1}
-    assert np.isfinite(door.train(algorithm="ppo_recurrent", env_id=env_id, **flags).eval_return)
+    assert np.isfinite(package.train(algorithm="ppo_recurrent", env_id=env_id, **flags).eval_return)

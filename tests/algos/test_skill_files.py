@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 
-import ppomux as door
+import ppomux as package
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI
 from ppomux.envs.robocup.tasks.walk_controller import WalkController
 from ppomux.exports.graph import trace
@@ -17,9 +17,9 @@ TINY = {"num_envs": 2, "num_steps": 16, "num_minibatches": 2, "total_timesteps":
 
 def assert_same_over_an_episode(file, run, env_id, server, options):
     """The file keeps its own state, and is given each percept and command that the task's controller gets."""
-    session, policy = onnxruntime.InferenceSession(file), door.load(run)
+    session, policy = onnxruntime.InferenceSession(file), package.load(run)
     state = np.zeros(session.get_inputs()[2].shape, np.float32)
-    with door.make(env_id, connect=server) as env:
+    with package.make(env_id, connect=server) as env:
         task, theirs, ours = env._driver.task, [], []
         sense, act = task._controller.sense, task._controller.act
 
@@ -37,7 +37,7 @@ def assert_same_over_an_episode(file, run, env_id, server, options):
 
         task._controller.sense, task._controller.act = sensing, acting
         env.reset(seed=0, options=options)
-        if isinstance(task, door.Walk):
+        if isinstance(task, package.Walk):
             task.controller_state.clock[:] = 0  # in training either leg may go first
         obs, ended = task.observe(np.array([0]), env._driver.exchange.percept([0])), False
         while not ended:
@@ -64,7 +64,7 @@ def test_a_walks_file_has_the_common_signature_and_walks_as_in_training(ppomux, 
 
 def test_a_users_controller_with_a_policy_that_remembers(ppomux, fast_server):
     exec(docs_code("tasks.md", "class BowController"), {})
-    door.train(algorithm="ppo_recurrent", env_id="T1Bow-v0", run_dir="run", memory=4, **TINY)
+    package.train(algorithm="ppo_recurrent", env_id="T1Bow-v0", run_dir="run", memory=4, **TINY)
     ppomux("export run --skill --out bow.onnx")
     assert assert_same_over_an_episode("bow.onnx", "run", "T1Bow-v0", fast_server, {"max_episode_steps": 50}) > 20
 
@@ -102,18 +102,21 @@ class Filling(WalkController):
     [
         ({"controller_class": Branching}, "decides in Python by a sensed value"),
         ({"controller_class": Filling}, "into a plain array"),
-        ({"targets": lambda task, ids, actions: door.Walk.targets(task, ids, actions) + 0.1}, "outside its controller"),
+        (
+            {"targets": lambda task, ids, actions: package.Walk.targets(task, ids, actions) + 0.1},
+            "outside its controller",
+        ),
     ],
 )
 def test_what_a_file_could_not_hold_is_refused(body, cause, refusal):
     saved = torch.load(PRETRAINED / "t1_walk.pt")
     saved["args"]["env_id"] = env_id = f"Odd{len(cause)}-v0"
-    door.register_task(env_id, type("Odd", (door.Walk,), body))
+    package.register_task(env_id, type("Odd", (package.Walk,), body))
     torch.save(saved, "odd.pt")
     assert cause in refusal("export odd.pt --skill --out odd.onnx")
 
 
 def test_skill_needs_a_controller(refusal):
-    door.train(env_id="T1Stand-v0", run_dir="run", **TINY)
+    package.train(env_id="T1Stand-v0", run_dir="run", **TINY)
     assert "Stand is not a Skill" in refusal("export run --skill")
     assert "writes an .onnx" in refusal("export run --skill --out p.npz")

@@ -3,9 +3,9 @@ import importlib.util
 import numpy as np
 import pytest
 
-import ppomux as door
-from ppomux.envs.opensim_course import OpenSimCourse, draw_course
-from ppomux.envs.opensim_stride import Stride
+import ppomux as package
+from ppomux.envs.games.opensim_course import OpenSimCourse, draw_course
+from ppomux.envs.games.opensim_stride import Stride
 
 needs_opensim = pytest.mark.skipif(not importlib.util.find_spec("opensim"), reason="needs `make opensim`")
 SWING = np.eye(18)[[3, 4, 8]].sum(0)  # the right psoas, rectus femoris and tibialis
@@ -118,5 +118,5 @@ def test_an_integrator_that_gives_up_ends_the_episode_where_it_was():
 
 @pytest.mark.parametrize("wrong", [{"max_obstacles": 21}, {"integrator": "rk4"}, {"min_pelvis_height": "low"}])
 def test_wrong_arguments_are_named(wrong):
-    with pytest.raises(door.PpomuxError, match=next(iter(wrong))):
+    with pytest.raises(package.PpomuxError, match=next(iter(wrong))):
         OpenSimCourse(**wrong)

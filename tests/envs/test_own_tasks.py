@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 import pytest
 
-import ppomux as door
+import ppomux as package
 from ppomux.algos.support import checkpoint
 from ppomux.algos.support.curves import read_curves
 from ppomux.envs.robocup.driver import RobotDriver
@@ -29,7 +29,7 @@ def variant(fast_server, request):
 
     def register(base=Stand, **body):
         env_id = re.sub(r"\W", "", request.node.name) + "-v0"
-        door.register_task(env_id, type("Mine", (base,), body))
+        package.register_task(env_id, type("Mine", (base,), body))
         return env_id
 
     return register
@@ -47,7 +47,7 @@ def test_weights_and_gains_may_change_at_any_time():
 
 
 def test_reward_weights_from_the_command_line_stay_with_the_run(ppomux, refusal):
-    door.train(env_id="T1Stand-v0", reward_weights=["alive=10"], run_dir="run", **TINY)
+    package.train(env_id="T1Stand-v0", reward_weights=["alive=10"], run_dir="run", **TINY)
     assert read_curves(Path("run"))["rewards/alive"][0].value == 10
     summary = json.loads(ppomux("eval run --episodes 1 --json"))
     assert summary["mean_return"] > 9 * (summary["mean_length"] - 2)
@@ -62,18 +62,18 @@ def test_a_task_reads_the_share_of_training_done_and_has_inputs_for_the_critic(v
         action_scale=np.full(23, 0.3),
         kp=25.0,
     )
-    door.train(
+    package.train(
         env_id=env_id, run_dir="run", **TINY | {"total_timesteps": 128, "eval_interval": 500, "eval_episodes": 1}
     )
     saved = checkpoint.load(Path("run/last.pt"))
     assert seen == {0, 0.25, 0.5, 0.75, 1} and saved["agent"]["critic.0.weight"].shape[1] == 78 + 3
     assert saved["description"]["action_scale"] == [0.3] * 23 and saved["description"]["kp"] == [25] * 23
-    door.train(env_id="T1Stand-v0", init_from="run", **TINY)  # whose critic has no such inputs
+    package.train(env_id="T1Stand-v0", init_from="run", **TINY)  # whose critic has no such inputs
 
 
 def test_a_completed_route_is_truncated(fast_server):
-    policy = door.load(PRETRAINED / "t1_walk.pt")
-    with door.make("T1Route-v0", env_kwargs={"leg_length": 0.3}, connect=fast_server) as env:
+    policy = package.load(PRETRAINED / "t1_walk.pt")
+    with package.make("T1Route-v0", env_kwargs={"leg_length": 0.3}, connect=fast_server) as env:
         step = (env.reset(seed=0)[0], 0, [False], [False])
         while not (step[2][0] or step[3][0]):
             step = env.step(policy(step[0]))
@@ -95,14 +95,14 @@ def test_a_completed_route_is_truncated(fast_server):
     ],
 )
 def test_a_tasks_slips_are_named(body, cause, variant, fast_server):
-    with pytest.raises(door.PpomuxError, match=cause), door.make(variant(**body), connect=fast_server) as env:
+    with pytest.raises(package.PpomuxError, match=cause), package.make(variant(**body), connect=fast_server) as env:
         env.reset()
         env.step(STILL)
 
 
 def test_a_long_wild_reset_is_an_episode(variant, fast_server):
     env_id = variant(reset_targets=lambda _, rng: rng.uniform(-2, 2, (250, 23)), kp=200.0)
-    with tampering_proxy(fast_server, frame) as in_text, door.make(env_id, 6, connect=in_text) as env:
+    with tampering_proxy(fast_server, frame) as in_text, package.make(env_id, 6, connect=in_text) as env:
         env.reset(seed=0)
         moved = np.linalg.norm(
             env._driver.exchange._sensors[:, 4:6] - np.array(env._driver.exchange._beams)[:, :2], axis=1
@@ -126,14 +126,14 @@ def test_a_robot_that_jumps_is_a_fault_on_any_server(fast_server, caplog):
     def tamper(answer):
         return frame(re.sub(rb"\(p [^)]+", b"(p 0.0 0.0 0.7", answer) if armed and armed.pop() else answer)
 
-    with tampering_proxy(fast_server, tamper) as proxy, door.make("T1Stand-v0", connect=proxy) as env:
+    with tampering_proxy(fast_server, tamper) as proxy, package.make("T1Stand-v0", connect=proxy) as env:
         env.reset()
         armed.append(True)
         assert env.step(STILL)[4]["fault"][0] and "diverged" in caplog.text
 
 
 def test_a_subclass_inherits_the_trials_and_a_route_has_none(variant, ppomux, refusal):
-    env_id = variant(door.Walk, __init__=lambda task, num_envs: door.Walk.__init__(task, num_envs))
+    env_id = variant(package.Walk, __init__=lambda task, num_envs: package.Walk.__init__(task, num_envs))
     result = json.loads(ppomux(f"eval {PRETRAINED / 't1_walk.pt'} --env-id {env_id} --episodes 1 --json"))
     assert len(result["walk"]) == 10 and result["walk"][2]["forward"] == pytest.approx(0.98, abs=0.03)
     assert "T1Route-v0 does not" in refusal("play --env-id T1Route-v0 --policy zero --command 1 0 0")
@@ -141,14 +141,14 @@ def test_a_subclass_inherits_the_trials_and_a_route_has_none(variant, ppomux, re
 
 def test_the_docs_skill_trains_and_has_its_table(ppomux):
     Path("my_skills.py").write_text(docs_code("tasks.md", "class BowController"))
-    door.train(env_id="my_skills:T1Bow-v0", run_dir="run", **TINY)
+    package.train(env_id="my_skills:T1Bow-v0", run_dir="run", **TINY)
     assert re.search(r"bow 0.3 rad .* (pass|FAIL)", ppomux("eval run --episodes 1"))
 
 
 def test_a_task_in_a_file_named_like_one_of_ours_keeps_both_in_the_snapshot():
     text = "import ppomux\nclass Mine(ppomux.Walk): pass\nppomux.register_task('Namesake-v0', Mine)\n"
     Path("walk.py").write_text(text)
-    door.train(env_id="walk:Namesake-v0", run_dir="run", **TINY)
+    package.train(env_id="walk:Namesake-v0", run_dir="run", **TINY)
     assert (
         Path("run/source/walk.py").read_text() == text and "class Walk" in Path("run/source/tasks.walk.py").read_text()
     )
@@ -159,10 +159,10 @@ def test_a_stock_server_with_the_wrong_timing_is_named_and_either_team_will_do(c
     with stock_server("") as real_time, stock_server("--no-realtime --sequential") as sequential:
         with monkeypatch.context() as patch:
             patch.setattr("ppomux.envs.robocup.codec.INIT", b"(init T1 others 1)")
-            door.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}").close()
-        with door.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}") as env:
+            package.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}").close()
+        with package.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}") as env:
             env.reset()
             assert env._driver.exchange._sensors[0, 4] > 7 and env.step(STILL)[1][0] > 1.9
         assert "--sequential" in caplog.text
-        with pytest.raises(door.ServerError, match="runs in real time"):
-            door.make("T1Stand-v0", connect=f"127.0.0.1:{real_time}")
+        with pytest.raises(package.ServerError, match="runs in real time"):
+            package.make("T1Stand-v0", connect=f"127.0.0.1:{real_time}")

@@ -26,8 +26,7 @@ def test_fast_and_stock_server_agree_to_the_last_digit(fast_server):
     messages[0] = codec.beam(7, -2, 0.7) + messages[0]
     messages[20], messages[30] = b"(syn)", b"(lae1 20 30 15 2 1.5)(te1 -5 0 60 1 -2)"  # held, and partial, commands
     percepts = []
-    with stock_server() as port:
-        time.sleep(4)  # for its first physics step
+    with stock_server(stepped=True) as port:
         for address in (f"127.0.0.1:{port}", fast_server):
             with contextlib.closing(Client(address)) as client:
                 client.ask(codec.INIT)
@@ -99,7 +98,7 @@ def test_binary_messages_give_the_percepts_of_the_text(env_id, fast_server):
         envs.make(env_id, 3, connect=proxy) as text,
         envs.make(env_id, 3, connect=fast_server) as compact,
     ):
-        assert (len(text._driver.exchange.texters), len(compact._driver.exchange.texters)) == (3, 0)
+        assert (len(text._driver.exchange.text_envs), len(compact._driver.exchange.text_envs)) == (3, 0)
         assert len({link.connection.trunk for link in compact._pool.links[1:]}) == 1
         assert (text.reset(seed=0)[0] == compact.reset(seed=0)[0]).all()
         rng, endings = np.random.default_rng(0), 0

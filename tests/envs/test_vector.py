@@ -42,7 +42,7 @@ def test_same_trajectories_as_sync_vector_env(env_id):
 
 
 def test_make_vec_under_gymnasiums_wrappers():
-    base = gym.make_vec("envs:T1Stand-v0", num_envs=20, max_episode_steps=5)
+    base = gym.make_vec("ppomux:T1Stand-v0", num_envs=20, max_episode_steps=5)
     env = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.ClipAction(base)))
     env = wrappers.RecordEpisodeStatistics(env)
     env.reset(seed=0)

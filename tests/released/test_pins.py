@@ -1,4 +1,4 @@
-"""Released tasks and policies, against what they were seen to do. For release 0.1, record.py saw it."""
+"""Released tasks and policies, against what they were seen to do."""
 
 import copy
 
@@ -30,6 +30,7 @@ def test_a_seed_gives_the_released_start(env_id):
 def test_the_released_percepts_give_the_released_observations_targets_and_rewards(env_id, env):
     pin = {name: values[:, env] for name, values in np.load(PINS / f"{env_id}.npz").items()}
     task, ids = record.task_class(env_id)(1, **record.TASKS[env_id]), np.array([0])
+    task.training_progress = 1.0
     task.rngs[0] = np.random.default_rng([record.SEED + env, env])
     for step, values in enumerate(pin["percepts"]):
         percept = envs.Percept(copy.copy(values[None]))

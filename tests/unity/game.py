@@ -19,7 +19,7 @@ import grpc
 import numpy as np
 from PIL import Image
 
-from ppomux.envs.arena import Arena
+from ppomux.envs.games.arena import Arena
 from ppomux.envs.unity.messages import CAPABILITIES, Message
 
 ENGINE = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")

@@ -28,7 +28,7 @@ class SceneParser(SoccerActionParser):
     def __init__(self, simulation: SoccerSimulation) -> None:
         super().__init__()
         self._simulation = simulation
-        self._workshop: staging.Workshop | None = None
+        self._builds: staging.BuildSetter | None = None
 
     def parse_node(self, node: Any, model_prefix: str) -> Any:
         if node[0] == b"scene":
@@ -42,9 +42,9 @@ class SceneParser(SoccerActionParser):
             change, data.qpos[root.qposadr[0] :][: 7 + JOINTS], data.qvel[root.dofadr[0] :][: 6 + JOINTS]
         )
         staging.move_ball(change, ball.qpos, ball.qvel)
-        if self._workshop is None or self._workshop.model is not model:  # a join makes a new model
-            self._workshop = staging.Workshop(model, root.bodyid[0])
-        self._workshop.set(staging.rebuilt(self._workshop.build, change))
+        if self._builds is None or self._builds.model is not model:  # a join makes a new model
+            self._builds = staging.BuildSetter(model, root.bodyid[0])
+        self._builds.set(staging.rebuilt(self._builds.build, change))
 
 
 class _Later(SimAction):

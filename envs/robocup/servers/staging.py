@@ -44,7 +44,7 @@ def rebuilt(build: Build, change: Change) -> Build:
     return mass, payload, friction
 
 
-class Workshop:
+class BuildSetter:
     """Changes the build of the robot in a model."""
 
     STOCK: Build = (1.0, 0.0, 1.0)

@@ -12,7 +12,7 @@ import numpy as np
 from ppomux.envs.robocup.controller import Controller, unchanged
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, LEGS, Percept, turned
-from ppomux.envs.robocup.tasks.interlude import AFTER, BEFORE, DURING, Interlude
+from ppomux.envs.robocup.tasks.between_walks import AFTER, BEFORE, DURING, BetweenWalks
 from ppomux.envs.robocup.tasks.match_walk import MatchWalkController
 from ppomux.envs.robocup.tasks.walk import MODERATE_HIGH, MODERATE_LOW, fallen, squares
 from ppomux.envs.robocup.tasks.walk_controller import leg
@@ -147,7 +147,7 @@ WALK_ON_STEPS = 150
 GENERATIONS, POPULATION = 160, 30
 
 
-class GetUp(Interlude[Rising]):
+class GetUp(BetweenWalks[Rising]):
     """The walk is pushed over in any direction. Half the time it hands over at once, else after a second's flailing.
 
     It has no draft physics: a motion from the front that was learned on a draft often failed on the exact model.
@@ -159,7 +159,7 @@ class GetUp(Interlude[Rising]):
     enough_starts = 500
     max_episode_steps = 700
     eval_trials = Trials("get_up", TRIALS)
-    defaults: ClassVar = Interlude.defaults | {
+    defaults: ClassVar = BetweenWalks.defaults | {
         "total_timesteps": 2_500_000,
         "num_envs": 2 * POPULATION,  # a generation of the search
         "gae_lambda": 0.95,

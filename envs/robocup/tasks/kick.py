@@ -12,7 +12,7 @@ from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Con
 from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.scene import BALL_RADIUS, Change
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
-from ppomux.envs.robocup.tasks.interlude import AFTER, BEFORE, DURING, Interlude
+from ppomux.envs.robocup.tasks.between_walks import AFTER, BEFORE, DURING, BetweenWalks
 from ppomux.envs.robocup.tasks.match_walk import MatchWalkController, clock_of_the_legs
 from ppomux.envs.robocup.tasks.walk import fallen, footwork, posture, squares
 from ppomux.envs.robocup.tasks.walk_controller import STRIDE, leg
@@ -23,6 +23,7 @@ NEAREST, FARTHEST = np.array([0.45, -0.2, -np.radians(20)]), np.array([0.65, 0.2
 STEPS = np.arange(-3, 3)  # by their numbers; the kick itself is step 0
 STEP_CYCLES, KICK_CYCLES = MatchWalkController.step_cycles, 18
 SWEET_SPOT = 0.32, 0.1  # of the ball when the left leg's swing begins, along the aim and to its left
+EVEN = 100  # added before % 2, it keeps the number positive, where an exported graph's remainder agrees with NumPy's
 BEND = np.radians(8)  # at most, over a shot's whole length
 LONGEST_STEP = np.array([0.2, 0.08, 0.2])
 
@@ -134,7 +135,7 @@ def launch(aim: np.ndarray) -> np.ndarray:
 
 def way_to_go(state: Kicking) -> np.ndarray:
     """Forward, sideways and turn, to where the ball is in the sweet spot of the kicking leg."""
-    aim, side = state.ahead[:, 2:], 1 - 2 * ((state.right - state.step + 100) % 2)
+    aim, side = state.ahead[:, 2:], 1 - 2 * ((state.right - state.step + EVEN) % 2)
     spot = np.concatenate(turned(SWEET_SPOT[0] + 0 * aim, SWEET_SPOT[1] * side, aim), axis=1)
     return np.concatenate([state.ahead[:, :2] - spot, aim], axis=1)
 
@@ -163,7 +164,7 @@ WALK_ON_STEPS = 150  # at least; a whole episode also waits for the ball to stop
 ENOUGH_SPEED = 9.0  # m/s
 
 
-class Kick(Interlude[Kicking]):
+class Kick(BetweenWalks[Kicking]):
     controller_class = KickController
     has_ball = True
     enough_starts = 2000
@@ -171,7 +172,7 @@ class Kick(Interlude[Kicking]):
         rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot", "left_calf", "right_calf"), substeps=4
     )
     eval_trials = Trials("kick", TRIALS)
-    defaults: ClassVar = Interlude.defaults | {
+    defaults: ClassVar = BetweenWalks.defaults | {
         "total_timesteps": 3_000_000,
         "eval_interval": 1_000_000,
     }

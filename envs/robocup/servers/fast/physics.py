@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
-from ppomux.envs.robocup.servers.staging import Build, Workshop
+from ppomux.envs.robocup.servers.staging import Build, BuildSetter
 from ppomux.envs.robocup.t1 import (
     CYCLE,
     FIELD_OF_VIEW,
@@ -48,7 +48,7 @@ class Physics:
                 type=mujoco.mjtSensor.mjSENS_FRAMEPOS, objtype=mujoco.mjtObj.mjOBJ_XBODY, objname="ball", **camera
             )
         self.model = spec.compile()
-        self._workshop = Workshop(self.model, self.model.body("torso").id)
+        self._builds = BuildSetter(self.model, self.model.body("torso").id)
         self.data = mujoco.MjData(self.model)
         self.standing = self.model.qpos0[: 7 + len(self.moving)].copy()
         self._gains = b""
@@ -62,7 +62,7 @@ class Physics:
 
     def load(self, state: np.ndarray, gains: bytes, build: Build) -> None:
         """Give a world its turn. Gains and masses live in the model, and are mostly there already."""
-        self._workshop.set(build)
+        self._builds.set(build)
         mujoco.mj_setState(self.model, self.data, state, KEPT)
         if gains != self._gains:
             self._gains = gains
@@ -85,7 +85,7 @@ class Physics:
 def physics_for(model: bytes) -> Physics:
     try:
         return Physics(**json.loads(model))
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ProtocolError(f"asked for a model that cannot be built: {error}") from None
 
 
@@ -107,7 +107,7 @@ def _trim(spec: mujoco.MjSpec, keep: set[str]) -> list[str]:
 
 
 def _simplify(spec: mujoco.MjSpec, rigid: dict[str, float], draft: dict) -> None:
-    if not 1 <= draft["substeps"] <= 16:
+    if type(draft["substeps"]) is not int or not 1 <= draft["substeps"] <= 16:
         raise ValueError("substeps must be from 1 to 16")
     spec.option.timestep = CYCLE / draft["substeps"]
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stiff motors stay stable in longer steps

@@ -31,7 +31,7 @@ def serve(listener: socket.socket) -> None:
         for line, messages in requests:
             try:
                 _obey(mux, line, messages)
-            except (ProtocolError, mujoco.FatalError) as error:
+            except Exception as error:  # whatever a client has caused must not end the others' server
                 _drop(mux, line, error)
         mux.flush()
         for line, _ in requests:

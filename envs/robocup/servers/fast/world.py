@@ -28,7 +28,7 @@ class World:
         poses[:] = model.qpos0
         self.pose, self._ball_pose = np.split(poses, [len(physics.standing)])
         self.motion, self._ball_motion = np.split(motions, [len(physics.standing) - 1])
-        self._build, self._looks = staging.Workshop.STOCK, False
+        self._build, self._looks = staging.BuildSetter.STOCK, False
         self.time[0] = 1.0  # not 0, or a reset of the clock would not show
         self._motors = np.tile([0.0, 0.0, 1.0, 1.0, 0.0], (JOINTS, 1))  # angle°, speed°, kp, kd, torque
         self.apply(Commands(SPAWN, {}))
@@ -79,7 +79,7 @@ class World:
     def reset(self, reset: Reset) -> None:
         """Run a reset up to the step of its last cycle."""
         self.set_gains(reset.gains)
-        self._build, self._looks = staging.Workshop.STOCK, False
+        self._build, self._looks = staging.BuildSetter.STOCK, False
         first = self._recall(reset) if self.physics.is_draft and reset.beam_cycles and not reset.change else 0
         for cycle in range(first, len(reset.targets)):
             if cycle < reset.beam_cycles:

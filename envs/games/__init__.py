@@ -1,0 +1,1 @@
+"""The Gymnasium envs that come with ppomux: a small game, and the OpenSim runner."""

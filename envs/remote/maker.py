@@ -1,0 +1,122 @@
+"""How a server makes each of its Gymnasium envs."""
+
+import contextlib
+import pickle
+import random
+import sys
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from ppomux.envs.literals import parse_call
+from ppomux.envs.registry import find_spec, import_users_module, robot_task
+from ppomux.net.errors import PpomuxError
+
+
+@dataclass
+class EnvMaker:
+    env_id: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()
+    index: str | None = None  # KEY or KEY=FIRST: the argument that numbers the instances
+    spec: EnvSpec | None = None  # if None, the id is looked up
+    classes: dict[str, Any] = field(default_factory=dict)  # wrappers that a server could not import
+
+    def __post_init__(self) -> None:
+        for text in self.wrappers:
+            parse_call(text, "--wrappers")
+        self._numbered(0)
+
+    def make(self, number: int) -> gym.Env:
+        kwargs: dict[str, Any] = self.kwargs | self._numbered(number)
+        try:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                env = gym.make(self.spec or find_spec(self.env_id), **kwargs)
+        except TypeError as error:
+            if "unexpected keyword argument" not in str(error):
+                raise
+            raise PpomuxError(f"bad --env-kwargs: {str(error).partition(' was raised from')[0]}") from None
+        for text in self.wrappers:
+            env = _wrap(env, text, self.classes.get(text))
+        return env
+
+    def packed(self) -> bytes:
+        """For a server that this process starts, and no other: all it needs to make the env that we would make.
+
+        That includes classes and registrations that exist only here, in a script or a notebook.
+        """
+        others = {}  # which the env may make in turn
+        for name, spec in gym.registry.items():
+            if (isinstance(spec.entry_point, str) or _is_local(spec.entry_point)) and not robot_task(name):
+                with contextlib.suppress(Exception):
+                    others[name] = cloudpickle.dumps(_portable(spec))
+        classes = {text: _wrapper_class(text) for text in self.wrappers if text.startswith("__main__")}
+        try:
+            maker = cloudpickle.dumps(replace(self, spec=_portable(find_spec(self.env_id)), classes=classes))
+        except (AttributeError, TypeError, pickle.PicklingError) as error:
+            raise PpomuxError(f"{self.env_id} or its arguments cannot be sent to its servers: {error}") from None
+        return pickle.dumps((self.env_id.rpartition(":")[0], maker, others))
+
+    @staticmethod
+    def unpacked(data: bytes) -> "EnvMaker":
+        module, maker, others = pickle.loads(data)
+        with contextlib.suppress(ModuleNotFoundError):  # then its classes have come along whole
+            import_users_module(module or "gymnasium")
+        for name in others.keys() - gym.registry.keys():
+            with contextlib.suppress(Exception):
+                gym.registry[name] = pickle.loads(others[name])
+        return pickle.loads(maker)
+
+    def _numbered(self, number: int) -> dict[str, int]:
+        if self.index is None:
+            return {}
+        key, equals, first = (part.strip() for part in self.index.partition("="))
+        if not key.isidentifier() or (equals and not first.isdecimal()):
+            raise PpomuxError(f"bad --env-index {self.index!r}: expected an argument's name, or NAME=FIRST_NUMBER")
+        if key in self.kwargs:
+            raise PpomuxError(f"{key} is in both --env-kwargs and --env-index: use --env-index {key}=FIRST_NUMBER")
+        return {key: int(first or 0) + number}
+
+
+def _is_local(entry_point: Any) -> bool:
+    return getattr(entry_point, "__module__", "") == "__main__"
+
+
+def _portable(spec: EnvSpec) -> EnvSpec:
+    """A server has another `__main__`, so an entry point there must travel as itself and not by its name."""
+    named = isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:")
+    return replace(spec, entry_point=cast(Any, load_env_creator(str(spec.entry_point)))) if named else spec
+
+
+def _wrapper_class(text: str) -> Any:
+    name = parse_call(text, "--wrappers")[0]
+    module, _, attribute = name.replace(":", ".").rpartition(".")
+    try:
+        wrapper = getattr(import_users_module(module or "gymnasium.wrappers"), attribute)
+    except (AttributeError, ModuleNotFoundError) as error:
+        raise PpomuxError(f"unknown wrapper {name}: {error}") from None
+    # A checkpoint names its wrappers, so this must not be a way to call any function at all.
+    if not (isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)):
+        raise PpomuxError(f"bad --wrappers: {name} is not a subclass of gymnasium.Wrapper")
+    return wrapper
+
+
+def _wrap(env: gym.Env, text: str, wrapper: Any) -> gym.Env:
+    wrapper, (_, args, kwargs) = wrapper or _wrapper_class(text), parse_call(text, "--wrappers")
+    try:
+        return wrapper(env, *args, **kwargs)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise PpomuxError(f"bad --wrappers {text}: {' '.join(str(error).split()) or 'it rejects this env'}") from None
+
+
+def seed_globals(seed: int) -> None:
+    """Many envs draw from the process's own generators rather than from `np_random`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
