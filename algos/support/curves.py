@@ -12,15 +12,14 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ppomux.algos.support.options import RunArgs
-from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError, optional
 
 
 class CurveWriter:
     """Writes in the caller's thread, unlike `SummaryWriter`: a full disk is a plain error, a kill loses nothing."""
 
-    def __init__(self, folder: Path, step: int, args: RunArgs) -> None:
-        self._wandb = _start_wandb(folder, args) if args.track else None
+    def __init__(self, folder: Path, step: int, args: RunArgs, flags: dict[str, Any]) -> None:
+        self._wandb = _start_wandb(folder, args, flags) if args.track else None
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         self._records = RecordWriter(self._path.open("xb", buffering=0))
         self._write(file_version="brain.Event:2")
@@ -48,7 +47,7 @@ class CurveWriter:
             raise PpomuxError(f"cannot write {self._path}: {error.strerror}") from None
 
 
-def _start_wandb(folder: Path, args: RunArgs) -> Any:
+def _start_wandb(folder: Path, args: RunArgs, flags: dict[str, Any]) -> Any:
     wandb = optional("wandb", "track")
     if not (id_file := folder / "wandb-id").exists():  # a resumed run goes on under the same id
         id_file.write_text(uuid.uuid4().hex)
@@ -60,7 +59,7 @@ def _start_wandb(folder: Path, args: RunArgs) -> Any:
             id=id_file.read_text(),
             resume="allow" if args.resume else None,
             dir=folder,
-            config=plain(args, "args"),
+            config=flags,
         )
     except wandb.Error as error:
         raise PpomuxError(f"Weights & Biases: {str(error).splitlines()[0]}") from None

@@ -306,7 +306,7 @@ class Run:
     def _start_logs(self, folder: RunFolder) -> None:
         args = self.args
         folder.record_setup(self.step, settings.to_store(args), self._algorithm_file)
-        self._curves = self._exits.enter_context(CurveWriter(folder.path, self.step, args))
+        self._curves = self._exits.enter_context(CurveWriter(folder.path, self.step, args, settings.to_store(args)))
         earlier = read_curves(folder.path).get("eval/episodic_return") if args.resume and self._eval_envs else None
         self._evaluated_at = earlier[-1].step if earlier else 0
         self._best = Best(folder, self._saved if args.resume else {})

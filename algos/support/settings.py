@@ -86,7 +86,7 @@ def keeps_noise(args: RunArgs) -> bool:
 def to_store(args: RunArgs) -> dict[str, Any]:
     """The flags as plain values. As a config they repeat the run, so a flag that was not in force is None."""
     unused = {"init_log_std": None} if keeps_noise(args) and hasattr(args, "init_log_std") else {}
-    return plain(args, "args") | unused
+    return {name: plain(getattr(args, name), name) for name in flags.declared(type(args))} | unused
 
 
 def describe(args: RunArgs) -> str:

@@ -75,15 +75,15 @@ class RemoteDriver(Driver):
         if not self._hello:
             self._adopt(hello)
         elif hello != self._hello:
-            if hello.get("served") != self._hello.get("served"):
-                raise ProtocolError(
-                    f"makes its env with {hello.get('served')}, and another with {self._hello.get('served')}"
-                )
             for key, ours in (("observation_space", self.observation_space), ("action_space", self.action_space)):
                 if words := difference(space_from_json(hello.get(key)), ours):
                     raise ProtocolError(
                         f"has another {key.replace('_', ' ')}: {words[0]}, but another server has {words[1]}"
                     )
+            if hello.get("served") != self._hello.get("served"):
+                raise ProtocolError(
+                    f"makes its env with {hello.get('served')}, and another with {self._hello.get('served')}"
+                )
 
     def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
         if seed is not None and not 0 <= seed < 1 << 64:

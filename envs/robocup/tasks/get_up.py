@@ -191,7 +191,7 @@ class GetUp(BetweenWalks[Rising]):
     @classmethod
     def search(cls, play: Callable[[Sequence[Mapping[str, Any]]], Sequence[Episode]], rng: np.random.Generator) -> Any:
         """CMA-ES, for the back and the front at once. Each generation has another fall, so the result is robust."""
-        from cmaes import CMA
+        from cmaes._cma import CMA  # installing osim-rl overwrites this package's __init__.py with one of its own
 
         play([{}] * (cls.enough_starts + cls.enough_starts // 5))
         searches = [
