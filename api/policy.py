@@ -35,7 +35,8 @@ class Policy:
         count, info = len(parts[0]), dict(info or {})
         if isinstance(observation, Mapping) and "action_mask" in observation and self._masks.size:
             info.setdefault("action_mask", observation["action_mask"])
-        batch = {"env_id": np.asarray(info.get("env_id", range(count))), "episode_start": np.zeros(count, bool)}
+        ids = np.ravel(info.get("env_id", ()))  # a plain env may use this key for something of its own
+        batch = {"env_id": ids if len(ids) == count else np.arange(count), "episode_start": np.zeros(count, bool)}
         if "action_mask" in info:
             mask = self._masks.flat(info["action_mask"], ended=True)[None] if single else info["action_mask"]
             batch |= {"action_mask": np.asarray(mask), "_action_mask": info.get("_action_mask", np.ones(count, bool))}

@@ -23,6 +23,7 @@ class SB3VecEnv(VecEnv):
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
+        self.envs.settle()  # a step may be under way
         for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
             mask = np.arange(self.num_envs) == env
             self.envs.async_reset(seed=[seed] * self.num_envs, options=options | {"reset_mask": mask})
@@ -52,9 +53,12 @@ class SB3VecEnv(VecEnv):
         if attr_name in self._known:
             return [self._known[attr_name] for _ in self._get_indices(indices)]
         try:
-            return self.env_method(attr_name, indices=indices)
+            return list(self.envs.look_up(list(self._get_indices(indices)), attr_name))
         except PpomuxError as error:  # `has_attr` expects this kind
             raise AttributeError(str(error)) from None
+
+    def has_attr(self, attr_name: str) -> bool:
+        return attr_name in ("reset", "step", "render", "close") or super().has_attr(attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         ids = list(self._get_indices(indices))

@@ -232,6 +232,15 @@ class SocketVectorEnv(VectorEnv):
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
+    def look_up(self, ids: Sequence[int], name: str) -> tuple[Any, ...]:
+        """Unlike `get_attr`, which calls a method as Gymnasium's does, this gives a function that will call it."""
+
+        def method_of(env: int) -> Callable[..., Any]:
+            return lambda *args, **kwargs: self.call_some([env], name, *args, **kwargs)[0]
+
+        found = zip(ids, self._call({env: {"get": name} for env in ids}), strict=True)
+        return tuple(method_of(env) if "method" in entry else entry["value"] for env, entry in found)
+
     def set_attr(self, name: str, values: Any, ids: Sequence[int] | None = None) -> None:
         """Set an attribute to one value, or to a list or tuple of one per env. It outlasts a server's restart."""
         ids = range(self.num_envs) if ids is None else ids

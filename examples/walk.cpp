@@ -73,7 +73,10 @@ std::vector<float> ask(int server, const std::string& message) {
 int main(int count, char** arguments) try {
   if (count != 3) throw std::runtime_error("usage: walk FILE.onnx PORT");
   Skill walk(arguments[1]);
-  const sockaddr_in address{AF_INET, htons(std::stoi(arguments[2])), {htonl(INADDR_LOOPBACK)}};
+  sockaddr_in address{};  // filled by name, as its fields differ from one system to another
+  address.sin_family = AF_INET;
+  address.sin_port = htons(std::stoi(arguments[2]));
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
   const int server = socket(AF_INET, SOCK_STREAM, 0), yes = 1;
   setsockopt(server, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
   if (connect(server, reinterpret_cast<const sockaddr*>(&address), sizeof address))

@@ -34,7 +34,7 @@ class Options:
     skill: bool = False
     """put a robot task's controller into the .onnx file too: it then takes sensors, and gives motor commands"""
     unity: bool = False
-    """write the .onnx file with the inputs and outputs that ML-Agents' inference in Unity expects"""
+    """write the .onnx file with the inputs and outputs that ML-Agents 3.0 or later expects in Unity"""
     algorithm: PathText | None = None
     """the file that trained the run, if that was not a stock one"""
 
@@ -67,7 +67,7 @@ def main(options: Options) -> None:
         data = (to_onnx if options.out.suffix == ".onnx" else to_npz)(agent, space, metadata)
     write_output(options.out, data)
     print(
-        f"Wrote {options.out} from {checkpoint.describe(saved)}",
+        f"Wrote {options.out} from {checkpoint.describe(saved)}" + ", for ML-Agents 3.0 or later" * options.unity,
         file=sys.stdout if options.out.is_file() else sys.stderr,
     )
 

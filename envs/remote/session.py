@@ -119,7 +119,10 @@ class Session:
                 case {"call": str(name), "args": args, "kwargs": kwargs} if self.env.has_wrapper_attr(name):
                     found = self.env.get_wrapper_attr(name)
                     result = found(*args, **kwargs) if callable(found) else found
-                case {"call": str(name)}:
+                case {"get": str(name)} if self.env.has_wrapper_attr(name):
+                    found = self.env.get_wrapper_attr(name)
+                    result = {"method": True} if callable(found) else {"value": found}
+                case {"call": str(name)} | {"get": str(name)}:
                     return values.encode({"missing": f"{self.name} has no attribute {name!r}"}, name)
                 case _:
                     raise PpomuxError("the request is neither a call nor a setting")

@@ -1,4 +1,4 @@
-"""A bridge, as a vector env starts it. Its arguments are the `Settings` as JSON, and perhaps `survey`."""
+"""A bridge, as a vector env starts it. Its arguments are the `Settings` as JSON, a timeout and perhaps `survey`."""
 
 import sys
 
@@ -9,4 +9,5 @@ from ppomux.envs.unity.settings import Settings
 from ppomux.net.process import inherited_listener
 
 if __name__ == "__main__":
-    Bridge(msgspec.json.decode(sys.argv[1], type=Settings), survey="survey" in sys.argv[2:]).serve(inherited_listener())
+    settings = msgspec.json.decode(sys.argv[1], type=Settings)
+    Bridge(settings, float(sys.argv[2]), survey="survey" in sys.argv[3:]).serve(inherited_listener())

@@ -1,6 +1,7 @@
 """A behaviour in Gymnasium's terms: its spaces, its agents' reports as steps, and actions back. No I/O."""
 
 import io
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from ppomux.net.errors import PpomuxError
 
 # Sensors of these names are not observed: they are how a game tells ppo_hybrid.py about its rounds.
 OBJECTIVE, RESULT = "objective:", "result:time_left,won,reward"
+_GRID = re.compile("grid|-OneHot$", re.IGNORECASE)  # in the names that Unity gives to grid sensors
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 
 
@@ -59,9 +61,7 @@ class Behavior:
         parts = []
         info: dict[str, Any] = {}
         for seen, sensor in zip(report.observations, self.sensors, strict=True):
-            values = (
-                _picture(seen) if seen.compression else np.frombuffer(seen.floats.packed, "<f4").reshape(seen.shape)
-            )
+            values = _values(seen)
             if sensor["role"] == "objective":
                 info["objective"] = int(values.argmax())
             elif sensor["role"] == "result":
@@ -74,6 +74,11 @@ class Behavior:
             info["action_mask"] = ~np.array(report.forbidden) if masked else np.ones(self._options, bool)
         ending = report.done and not report.interrupted, report.done and report.interrupted
         return Step(tuple(parts) if len(parts) > 1 else parts[0], report.reward + report.group_reward, *ending, info)
+
+    def blank_cameras(self, report: Any) -> set[str]:
+        """The sensors whose picture has one colour. A grid sensor has a picture's shape too, and may just be empty."""
+        pictures = [seen for seen in report.observations if len(seen.shape) == 3 and not _GRID.search(seen.name)]
+        return {seen.name for seen in pictures if not np.ptp(_values(seen))}
 
     def action(self, chosen: Any) -> dict[str, list]:
         parts = chosen if len(self._kinds) > 1 else {self._kinds[0]: chosen}
@@ -91,6 +96,10 @@ def _role(seen: Any) -> str:
     if seen.name.startswith(OBJECTIVE):
         return "objective"
     return "result" if seen.name.replace(" ", "") == RESULT else "bytes" if seen.compression else "floats"
+
+
+def _values(seen: Any) -> np.ndarray:
+    return _picture(seen) if seen.compression else np.frombuffer(seen.floats.packed, "<f4").reshape(seen.shape)
 
 
 def _picture(seen: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ again. An outcome that does not follow from its env's last action has `SPOILED` 
 """
 
 import json
+import math
 import os
 import signal
 import socket
@@ -27,9 +28,9 @@ SURVEY_STEPS = 30  # in which its agents are counted
 
 
 class Bridge:
-    def __init__(self, settings: Settings, *, survey: bool) -> None:
-        """With `survey`, it first plays a little to count the agents."""
-        self._settings, self._survey = settings, survey
+    def __init__(self, settings: Settings, timeout: float, *, survey: bool) -> None:
+        """`timeout` is for each of the game's first steps. With `survey`, it plays a few to learn about the game."""
+        self._settings, self._timeout, self._survey = settings, timeout, survey
         self._game: Game | None = None
         self._seats = Seats()
         self._lines: dict[Line, Seat] = {}
@@ -60,7 +61,7 @@ class Bridge:
             if self._asking:
                 self._answer_or_advance()
         except Exception as error:
-            if isinstance(error, GameGoneError) and self._hello:
+            if isinstance(error, GameGoneError):
                 print(error, flush=True)
                 os._exit(1)  # at once, or envs would join again a bridge that is on its way out
             news = bad_news(error)
@@ -124,7 +125,7 @@ class Bridge:
         return [r for name, reports in self._reports.items() if wanted in (name, _stem(name)) for r in reports]
 
     def _start(self, seed: int) -> bytes:
-        game = self._game = Game(self._settings)
+        game = self._game = Game(self._settings, self._timeout)
         self._reports, wanted = game.start(seed), self._settings.behavior
         for _ in range(SEARCH_STEPS):
             known = sorted(set(map(_stem, game.behaviors)))
@@ -148,20 +149,24 @@ class Bridge:
             "action_space": space_to_json(behavior.action_space),
             "objectives": behavior.objectives,
             "render_fps": 50,  # no agent decides more often, at Unity's usual time step
-            "unity": {"sensors": behavior.sensors} | (self._count_agents() if self._survey else {}),
+            "unity": {"sensors": behavior.sensors} | (self._look_around() if self._survey else {}),
         }
+        game.patience = math.inf  # from now on the trainer notices a frozen game, and ends this whole process
         return wire.GREETING + json.dumps(hello).encode()
 
-    def _count_agents(self) -> dict[str, Any]:
+    def _look_around(self) -> dict[str, Any]:
+        """Count the agents, and find the cameras that show nothing, as they do without graphics."""
         assert self._game
         playing: set[int] = set()
-        most = 1
+        most, blind = 1, self._behavior.blank_cameras(self._ours()[0])
         for _ in range(SURVEY_STEPS):
             playing -= {report.id for report in self._ours() if report.done}
             playing |= {report.id for report in self._ours() if not report.done}
             most = max(most, len(playing))
+            for report in self._ours():
+                blind &= self._behavior.blank_cameras(report)
             self._advance()
-        return {"agents": most, "behaviors": sorted(set(map(_stem, self._game.behaviors)))}
+        return {"agents": most, "behaviors": sorted(set(map(_stem, self._game.behaviors))), "blind": bool(blind)}
 
 
 def _stem(name: str) -> str:

@@ -1,8 +1,10 @@
 """One running game: its process, and the gRPC call that it makes once a step. We are the server of that call."""
 
+import math
 import queue
 import shlex
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,8 +25,9 @@ class GameGoneError(PpomuxError):
 
 
 class Game:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, patience: float) -> None:
+        """`patience` is the seconds to wait for each call after the handshake."""
+        self._settings, self.patience = settings, patience
         self._process: subprocess.Popen | None = None
         own = [settings.side_channels] if isinstance(settings.side_channels, str) else settings.side_channels
         stock = side_channels.Engine(settings.time_scale), side_channels.Parameters(settings.parameters)
@@ -47,24 +50,21 @@ class Game:
         self._server.start()
         if settings.path:
             words = shlex.split(settings.args) if isinstance(settings.args, str) else settings.args
-            words = [
-                *([] if settings.graphics else ["-nographics", "-batchmode"]),
-                "--mlagents-port",
-                str(port),
-                *words,
-            ]
+            ours = ["--mlagents-port", str(port), *([] if settings.graphics else ["-nographics", "-batchmode"])]
+            if "-logfile" not in map(str.lower, words):
+                ours += ["-logFile", "-"]  # to the standard output, which is this server's log
             try:
-                self._process = subprocess.Popen([settings.path, *words])
+                self._process = subprocess.Popen([settings.path, *ours, *words])
             except OSError as error:
                 raise PpomuxError(f"cannot run {settings.path}: {error.strerror}") from None
-        version = self._next_call(START_TIMEOUT if settings.path else float("inf")).hello.version
+        version = self._next_call(START_TIMEOUT if settings.path else math.inf).hello.version
         if version.partition(".")[0] != messages.API_VERSION.partition(".")[0]:
             raise PpomuxError(
                 f"the game speaks version {version} of ML-Agents' protocol, and ppomux {messages.API_VERSION}"
             )
-        hello = {"seed": seed % 2**31, "version": messages.API_VERSION, "package_version": "1.1.0", "num_areas": 1}
-        self._reply(hello=hello | {"capabilities": messages.CAPABILITIES})
-        self._next_call()  # an empty one, which asks for the first command
+        hello = {"seed": seed % 2**31, "version": messages.API_VERSION, "package_version": "1.1.0"}
+        self._reply(hello=hello | {"capabilities": messages.CAPABILITIES, "num_areas": settings.areas or 1})
+        self._next_call(self.patience)  # an empty one, which asks for the first command
         return self.exchange(None)
 
     def exchange(self, actions: dict[str, list[dict]] | None) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class Game:
         entries = [{"name": name, "value": {"agents": rows}} for name, rows in (actions or {}).items() if rows]
         command = messages.RESET if actions is None else messages.STEP
         self._reply(step={"behaviors": entries, "command": command, "side_channel": self.channels.outgoing()})
-        output = self._next_call()
+        output = self._next_call(self.patience)
         self.behaviors |= {behavior.name: behavior.actions for behavior in output.hello.behaviors}
         self.channels.deliver(output.step.side_channel)
         return {entry.name: entry.value.agents for entry in output.step.behaviors if entry.value.agents}
@@ -94,13 +94,12 @@ class Game:
     def _reply(self, **contents: Any) -> None:
         self._replies.put(Message(header={"status": messages.OK}, input=contents))
 
-    def _next_call(self, patience: float = float("inf")) -> Any:
-        """A game that freezes later is for the trainer to notice, which then ends this whole process."""
-        while patience > 0:
+    def _next_call(self, patience: float) -> Any:
+        give_up = time.monotonic() + patience
+        while time.monotonic() < give_up:
             try:
                 message = self._calls.get(timeout=TICK)
             except queue.Empty:
-                patience -= TICK
                 if self._process and (status := self._process.poll()) is not None:
                     raise GameGoneError(f"the game ended with status {status}") from None
             else:
@@ -108,5 +107,6 @@ class Game:
                     raise GameGoneError("the game has closed")
                 return message.output
         raise PpomuxError(
-            f"the game made no call in {START_TIMEOUT:g} s: has it an agent whose Behavior Type is Default?"
+            f"the game asked for no decision in {patience:g} s: it needs an agent whose Behavior Type is Default, "
+            "with a DecisionRequester"
         )

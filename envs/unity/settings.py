@@ -13,10 +13,11 @@ from ppomux.net.errors import PpomuxError
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
     path: str | None = None  # of a build; without one, the editor plays
     behavior: str | None = None
-    time_scale: Annotated[float, msgspec.Meta(gt=0, le=100)] = 20.0
+    time_scale: Annotated[float, msgspec.Meta(ge=1, le=100)] = 20.0  # Unity would raise a smaller one to 1
     parameters: dict[Annotated[str, msgspec.Meta(pattern="^[ -~]+$")], float] = {}
     side_channels: str | list[str] = []
-    graphics: bool | None = None  # if None: only for a behaviour with pictures
+    graphics: bool | None = None  # if None: only for a game that has a camera
+    areas: Annotated[int, msgspec.Meta(ge=1, le=10_000)] | None = None  # for a TrainingAreaReplicator
     args: str | list[str] = []  # for the build's command line
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 5004  # that the editor dials
 

@@ -10,7 +10,7 @@ from ppomux.envs.registry import import_users_module
 from ppomux.net.errors import PpomuxError
 
 _HEAD = struct.Struct("<16si")
-_TIME_SCALE, _TARGET_FRAME_RATE, _CAPTURE_FRAME_RATE = 2, 3, 4
+_RESOLUTION, _TIME_SCALE, _TARGET_FRAME_RATE, _CAPTURE_FRAME_RATE = 0, 2, 3, 4
 _SUMMARIES = {1: "last", 2: "sum"}  # by Unity's StatAggregationMethod; the others are means
 
 
@@ -41,7 +41,8 @@ class Engine(SideChannel):
     def __init__(self, time_scale: float) -> None:
         super().__init__()
         self.send(struct.pack("<if", _TIME_SCALE, time_scale))
-        if time_scale != 1:  # frames come as fast as they can, and each is as long as at 60 a second
+        if time_scale != 1:  # nobody is watching: a small window, and frames of 1/60 s that come as fast as they can
+            self.send(struct.pack("<iii", _RESOLUTION, 84, 84))
             self.send(struct.pack("<ii", _TARGET_FRAME_RATE, -1))
             self.send(struct.pack("<ii", _CAPTURE_FRAME_RATE, 60))
 

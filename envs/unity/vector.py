@@ -1,8 +1,9 @@
 """The vector env for agents that share a game, and so may have to wait for each other."""
 
+import contextlib
 import importlib.util
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -12,7 +13,8 @@ from ppomux.envs.driver import Info, Results
 from ppomux.envs.unity import settings
 from ppomux.envs.unity.driver import SPOILED, WAITING, UnityDriver
 from ppomux.envs.vector import Phase, SocketVectorEnv
-from ppomux.net.errors import PpomuxError, install_advice
+from ppomux.net.errors import PpomuxError, ServerError, install_advice
+from ppomux.net.process import usable_cores
 
 logger = logging.getLogger("ppomux")
 
@@ -101,23 +103,44 @@ def make_games(
     chosen = settings.read(({"graphics": True, "time_scale": 1} if options["render_mode"] == "human" else {}) | kwargs)
 
     def start(count: int, *extra: str, **changes: Any) -> UnityVectorEnv:
-        command = ["ppomux.envs.unity", msgspec.json.encode(chosen).decode(), *extra]
+        timeout = options["step_timeout"] or UnityDriver.timeout
+        command = ["ppomux.envs.unity", msgspec.json.encode(chosen).decode(), str(timeout), *extra]
         return UnityVectorEnv(UnityDriver(count, first_index, seed), count, command, **options | changes)
+
+    def survey() -> dict[str, Any]:
+        with start(1, "survey") as scout:
+            return scout.description["unity"]
 
     if chosen.path is None:
         logger.warning("Waiting on port %d: press Play in the Unity editor.", chosen.port)
         return start(num_envs, envs_per_server=num_envs)
-    with start(1, "survey") as scout:
-        game = scout.description["unity"]
+    game = survey() if chosen.graphics is not None else _survey_with_graphics_if_needed(survey, chosen)
     if chosen.behavior is None and len(game["behaviors"]) > 1:
         raise PpomuxError(
             f"the game has the behaviours {', '.join(game['behaviors'])}: choose with --env-kwargs behavior=NAME"
         )
-    if chosen.graphics is None:  # without graphics a camera sees nothing, and Unity does not say so
-        chosen.graphics = any(len(sensor["shape"]) == 3 for sensor in game["sensors"])
+    per_game = options["envs_per_server"] or -(-num_envs // usable_cores())
+    if chosen.areas is None and per_game > game["agents"]:  # a game that can copy its area needs no more processes
+        chosen.areas = -(-per_game // game["agents"])
+        game = survey()
     seats = options["envs_per_server"] or game["agents"]
     if (idle := -(-num_envs // seats) * game["agents"] - num_envs) > 0:
         logger.warning(
             "warning: a game has %d agents, so with %d envs %d agents stand idle", game["agents"], num_envs, idle
         )
     return start(num_envs, envs_per_server=seats)
+
+
+def _survey_with_graphics_if_needed(survey: Callable[[], dict[str, Any]], chosen: settings.Settings) -> dict[str, Any]:
+    """Without graphics, a camera either crashes the game or sees nothing, and Unity does not say so."""
+    with contextlib.suppress(ServerError):
+        if not (game := survey())["blind"]:
+            return game
+    chosen.graphics = True
+    try:
+        return survey()
+    except ServerError as error:
+        raise ServerError(
+            f"{error}\nWithout graphics, the game ended or its cameras saw nothing. A camera needs a display, which "
+            "xvfb-run can provide. If the game has no camera, add --env-kwargs graphics=False"
+        ) from None

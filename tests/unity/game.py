@@ -9,6 +9,7 @@ import argparse
 import io
 import os
 import shlex
+import signal
 import struct
 import sys
 import time
@@ -45,7 +46,14 @@ def parse():
     add("--mlagents-port", type=int, default=5004)
     add("-nographics", action="store_true")
     add("-batchmode", action="store_true")
+    add("-logFile", default="Player.log")
     add("--agents", type=int, default=16)
+    add("--replicator", action="store_true", help="it has --agents in each of the areas that the trainer asks for")
+    add("--local", action="store_true", help="no agent asks the trainer, as when their Behavior Type is Heuristic Only")
+    add("--grid", metavar="NAME", help="a grid sensor, which needs no graphics")
+    add("--empty-grid", action="store_true")
+    add("--fragile-camera", action="store_true", help="without graphics it crashes, rather than see nothing")
+    add("--headless-host", action="store_true", help="it cannot start with graphics")
     add("--awkward", action="store_true", help="agents decide at different rates, pause, and leave and come back")
     add("--actions", choices=["mixed", "discrete", "continuous"], default="mixed")
     add("--camera", choices=["png", "grey", "floats"])
@@ -111,6 +119,7 @@ class Agent:
         info, rays = self.info, self.obs["rays"] if self.options.camera else self.obs
         sensors = [
             *([self.camera()] if self.options.camera else []),
+            *([self.grid()] if self.options.grid else []),
             floats("RayPerceptionSensor", rays[:-3]),
             floats("VectorSensor_size3", rays[-3:]),
             floats("objective:reach,shoot", np.eye(2)[info["objective"]]),
@@ -132,7 +141,12 @@ class Agent:
             "observations": sensors,
         }
 
+    def grid(self):
+        return floats(self.options.grid, (self.rng.random((2, 6, 6)) < 0.2) * (not self.options.empty_grid))
+
     def camera(self):
+        if self.options.nographics and self.options.fragile_camera:
+            os.kill(os.getpid(), signal.SIGSEGV)
         pixels = self.obs["pixels"][:, :40] * (not self.options.nographics)
         if self.options.camera == "floats":
             return floats("CameraSensor", pixels.transpose(2, 0, 1) / 255)
@@ -144,8 +158,9 @@ class Agent:
 
 
 class Scene:
-    def __init__(self, options, seed):
-        self.options, self.seed, self.tick = options, seed if options.seed is None else options.seed, 0
+    def __init__(self, options, hello):
+        self.options, self.seed, self.tick = options, hello.seed if options.seed is None else options.seed, 0
+        options.agents *= hello.num_areas if options.replicator else 1
         branches = [] if options.actions == "continuous" else BRANCHES
         continuous = {"mixed": 1, "discrete": 0, "continuous": 4}[options.actions]
         self.spec = {"continuous": continuous, "branches": branches, "num_branches": len(branches)}
@@ -175,6 +190,8 @@ class Scene:
         """What it is told comes back as statistics, where a test can see it."""
         if channel == ENGINE and payload[0] == 2:
             self.statistic("time_scale", struct.unpack_from("<f", payload, 4)[0], 1)
+        elif channel == ENGINE and payload[0] == 0:
+            self.statistic("window_width", struct.unpack_from("<i", payload, 4)[0], 1)
         elif channel == PARAMETERS:
             (length,) = struct.unpack_from("<i", payload)
             self.statistic(payload[4 : 4 + length].decode(), struct.unpack_from("<f", payload, 8 + length)[0], 1)
@@ -215,13 +232,22 @@ def play(options):
             sys.exit(0)
         return reply.input
 
-    scene = Scene(options, exchange({"hello": {"version": options.version, "capabilities": CAPABILITIES}}).hello.seed)
+    def crash(words):
+        print(words) if options.logFile == "-" else Path(options.logFile).write_text(words)
+        sys.stdout.flush()
+        os.abort()
+
+    if options.headless_host and not options.nographics:
+        crash("Failed to initialize the graphics")
+    scene = Scene(options, exchange({"hello": {"version": options.version, "capabilities": CAPABILITIES}}).hello)
     order = exchange(None)
+    while options.local:
+        time.sleep(1)
     while True:
         scene.take(order.step)
         if options.fail and os.path.exists("fail"):
             os.remove("fail")
-            time.sleep(1e6) if options.fail == "freeze" else os.abort()
+            time.sleep(1e6) if options.fail == "freeze" else crash("NullReferenceException")
         order = exchange(scene.output())
 
 
