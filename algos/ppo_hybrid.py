@@ -55,7 +55,7 @@ class Args(RunArgs):
     # --- network
     hidden: tuple[Count, ...] = (64, 64)
     """the layer widths of the actor, and of the critic"""
-    critic_norm: bool = False
+    critic_norm: bool = True
     """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
     init_log_std: Finite = -0.5
     """the log of the continuous actions' noise at the start"""
@@ -229,7 +229,9 @@ class Expert(nn.Module):
         self.encoder = ImageEncoder(inputs.pictures) if inputs.image_shape[0] else None
         features = inputs.vector_size + (ImageEncoder.FEATURES if self.encoder else 0)
         self.actor = mlp(features, args.hidden, self.num_options + len(actions.low), last_gain=0.01)
-        self.critic = mlp(features + wiring.critic_inputs, args.hidden, 1, last_gain=1.0, norm=args.critic_norm)
+        # Until a sparse reward first comes, the policy follows the critic's errors. This critic starts flat, and its
+        # standardised layers keep it from taking unknown states for worse than known ones, which would end exploring.
+        self.critic = mlp(features + wiring.critic_inputs, args.hidden, 1, last_gain=0.01, norm=args.critic_norm)
         self.log_std = nn.Parameter(torch.full((len(actions.low),), float(args.init_log_std)))
         # Choices differ in their number of options. Padding them to a [choice, option] table handles all at once.
         counts = torch.tensor(actions.options, dtype=torch.int64)[:, None]

@@ -56,7 +56,7 @@ class Args(RunArgs):
     """the layer widths after the LSTM, in the actor and in the critic"""
     memory: Count = 64
     """the width of the LSTM, in the actor and in the critic"""
-    critic_norm: bool = False
+    critic_norm: bool = True
     """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
     init_log_std: Finite = -0.5
     """the log of the continuous actions' noise at the start"""
@@ -231,7 +231,8 @@ class Agent(nn.Module):
         self.return_normalizer = Normalizer()
         obs_size, self.num_options = len(self.obs_normalizer.mean), sum(self.actions.options)
         self.actor = Network(obs_size, self.num_options + len(self.actions.low), args, last_gain=0.01)
-        self.critic = Network(obs_size + self.wiring.critic_inputs, 1, args, last_gain=1.0, norm=args.critic_norm)
+        # A critic that starts flat does not lead the policy astray before a sparse reward first comes.
+        self.critic = Network(obs_size + self.wiring.critic_inputs, 1, args, last_gain=0.01, norm=args.critic_norm)
         self.log_std = nn.Parameter(torch.full((len(self.actions.low),), float(args.init_log_std)))
 
     def inputs(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
