@@ -125,6 +125,12 @@ def main(args: Args) -> Result:
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-8, fused=True)
         rollout = ppo.Rollout(args.num_steps, agent, *run.begin(agent, optimizer))
 
+        # A resumed run gets its lessons back first, or the actor would forget all but the newest rollout's states.
+        for _ in range(min(run.step, args.lessons) // rollout.valid.size * run.unfinished()):
+            with run.collecting():
+                ppo.collect(envs, agent, rollout, run.episodes, args.lockstep)
+                lessons.add(rollout)
+
         while run.unfinished():
             with run.collecting():
                 ppo.collect(envs, agent, rollout, run.episodes, args.lockstep)

@@ -39,8 +39,8 @@ SUITES = {
     "mujoco": [
         Entry("Humanoid-v4", 1_000_000, published=787),
         Entry("Ant-v4", 1_000_000, published=3258),
-        Entry("Walker2d-v4", 1_000_000, published=3589),
-        Entry("Hopper-v4", 1_000_000, published=2609),
+        Entry("Walker2d-v4", 1_000_000, published=4319),
+        Entry("Hopper-v4", 1_000_000, published=3450),
         Entry("HalfCheetah-v4", 1_000_000, published=5819),
     ],
     "discrete": [

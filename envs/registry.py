@@ -21,7 +21,7 @@ from ppomux.net.errors import PpomuxError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {}
 _TASKS: dict[str, type[Task]] = {}
-_CLASSES: dict[str, type] = {}  # that were given in place of an id
+_CLASSES: dict[str, type] = {}  # env classes that were given in place of an id
 _ROBOT_ENV = "ppomux.envs.robocup.single:RobotEnv"
 
 

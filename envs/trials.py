@@ -17,16 +17,16 @@ class Trial(NamedTuple):
     name: str
     goal: str
     judge: Callable[[Sequence[Episode]], tuple[str, bool]]  # what was measured, in words, and whether that passes
-    options: Mapping[str, Any] | None = None  # to reset its own episodes with; if None it judges the ordinary ones
-    episodes: int = 1  # of its own
+    options: Mapping[str, Any] | None = None  # reset options for its own episodes; if None, it judges the ordinary ones
+    episodes: int = 1  # how many episodes of its own it gets
 
 
 @dataclass(frozen=True)
 class Trials:
     name: str  # the table's key in `ppomux eval --json`
     rows: Sequence[Trial]
-    episodes: int = 100  # ordinary ones, unless --episodes says otherwise
-    options: Mapping[str, Any] = field(default_factory=dict)  # to reset those with
+    episodes: int = 100  # how many ordinary episodes are played, unless --episodes says otherwise
+    options: Mapping[str, Any] = field(default_factory=dict)  # the reset options of the ordinary episodes
 
 
 def median(name: str, metric: str, goal: str, unit: str, passes: Callable[[float], bool]) -> Trial:

@@ -13,7 +13,7 @@ from ppomux.net.errors import PpomuxError, ProtocolError
 from ppomux.net.framing import Deframer, frame
 from ppomux.net.trunk import HELLO, TAG, Channel, Trunk
 
-MAX_CONNECTIONS = 4096  # and channels, that one listener keeps open; further ones are closed at once
+MAX_CONNECTIONS = 4096  # the most that one listener keeps open; further ones are closed at once
 MAX_UNSENT = 1 << 20  # bytes that may already be waiting for a peer when more are sent to it
 _READ_SIZE = 1 << 16
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE

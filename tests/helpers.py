@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from hypothesis import HealthCheck, Phase, settings
 
 from ppomux.algos import ppo_continuous
 from ppomux.algos.support import agent, checkpoint
@@ -19,9 +20,19 @@ from ppomux.net.framing import frame
 
 ROOT = Path(__file__).parent.parent
 PRETRAINED = ROOT / "runs" / "pretrained"
+ALGORITHMS = ["ppo_continuous", "ppo_hybrid", "ppo_recurrent"]
 COUNTER = "tests.toys:Counter-v0"
 PPOMUX = [sys.executable, "-m", "ppomux"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+# For properties whose every example is a training: two draws, and no search for a simpler failure.
+COSTLY = settings(
+    max_examples=2,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
 SMALL = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 2 --hidden 8 --eval-interval 0"
 
 
@@ -51,6 +62,21 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return result
+
+
+def time_out(envs, ids, when=lambda: True):
+    """Let the timeout pass at once for the first of these envs that awaits an answer `when` its server has frozen.
+
+    A short timeout would do the same, but on a busy machine it would also hit servers that are merely slow.
+    """
+    pool, usual = envs._pool, envs._pool.on_tick
+
+    def tick():
+        if when() and (waiting := [pool.links[env] for env in ids if pool.links[env].awaited]):
+            waiting[0].deadline -= pool._timeout
+            pool.on_tick = usual
+
+    pool.on_tick = tick
 
 
 def alive(process):

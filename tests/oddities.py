@@ -110,9 +110,9 @@ class Fenced(Base):
 
 
 class Sensor(Base):
-    def __init__(self, obs, low=0, high=np.inf, dtype="float32"):
-        super().__init__(obs=obs)
-        self.observation_space = Box(low, high, (2,), dtype)
+    def __init__(self, obs, low=0, high=np.inf, dtype="float32", shape=(2,)):
+        super().__init__(obs=np.broadcast_to(obs, shape))
+        self.observation_space = Box(low, high, shape, dtype)
 
 
 class Hermit(Base):
@@ -196,6 +196,85 @@ class Recall(Base):
 
     def pay(self, action):
         return float(action == self.sign)
+
+
+class Gauge(Base):
+    """Pays for half a needle's position. `shift` and `room` are multiples of `scale`, and `bonus` of `gain`."""
+
+    def __init__(self, scale, shift, room, gain, bonus, length):
+        super().__init__()
+        self.scale, self.shift, self.gain, self.bonus, self.length, self.t = scale, shift, gain, bonus, length, 0
+        self.observation_space = Box(scale * (shift - room), scale * (shift + room), (1,), np.float64)
+
+    def observe(self):
+        self.needle = self.np_random.uniform(-1, 1)
+        return np.array([self.scale * (self.shift + self.needle)])
+
+    def step(self, action):
+        reward, self.t = self.gain * (self.bonus - abs(float(action[0]) - self.needle / 2)), self.t + 1
+        return self.observe(), reward, self.t % self.length == 0, False, {}
+
+
+class Errand(Base):
+    """Only the objective says which way pays."""
+
+    metadata = {"objectives": ["left", "right"]}  # noqa: RUF012
+
+    def info(self):
+        self.objective = int(self.np_random.integers(2))
+        return {"objective": self.objective}
+
+    def pay(self, action):
+        return action[0] * (2 * self.objective - 1)
+
+
+class Fidget(Base):
+    """Always looks the same, and pays for each action but a repeated one."""
+
+    action_space, last = Discrete(9), None
+
+    def pay(self, action):
+        self.last, before = action, self.last
+        return float(before is not None and action != before)
+
+
+class Amplifier(Base):
+    """Multiplies its action by 10 in place, and pays the result."""
+
+    def pay(self, action):
+        action *= 10
+        return action[0]
+
+
+class Pupil(Base):
+    """Pays the share of training that is done."""
+
+    training_progress = -1.0
+
+    def pay(self, action):
+        return self.training_progress
+
+
+class Numbered(Base):
+    observation_space = Dict({2: Box(0, 1, (1,)), 10: Box(0, 1, (1,))})
+
+    def observe(self):
+        return {2: [0.5], 10: [0.25]}
+
+
+class ByLives(gym.Wrapper):
+    """As for Atari, an episode is one life, here of two steps, and rewards are clipped."""
+
+    game_over = True
+
+    def reset(self, **arguments):
+        if self.game_over:
+            self.obs = self.env.reset(**arguments)[0]
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs, reward, self.game_over, _, info = self.env.step(action)
+        return self.obs, min(reward, 1), self.obs[0] % 2 == 0, False, info
 
 
 for oddity in (Base, *Base.__subclasses__()):

@@ -12,7 +12,7 @@ WALK = PRETRAINED / "t1_walk.pt"
 
 
 def test_the_pretrained_walk_passes_the_table_on_the_official_server(ppomux):
-    rows = json.loads(ppomux(f"eval {WALK} --server official --episodes 2 --json"))["walk"]
+    rows = json.loads(ppomux(f"eval {WALK} --server official --episodes 2 --num-envs 2 --json"))["walk"]
     assert len(rows) == 10 and [row for row in rows if not row["passed"]] == []
 
 

@@ -14,24 +14,30 @@ class Counter(gym.Env):
     """Observes its step number and its last action, and pays 1 a step.
 
     `by_seed` gives the env that is reset with a certain seed other settings. `trouble` is what it does at step `at`.
+    A reset waits until the file `gate` exists.
     """
 
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
     observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = spaces.Box(-1, 1, (1,), np.float32)
 
-    def __init__(self, length=3, pay=1.0, trouble=None, at=0, once=None, child=False, by_seed=None, closed=None):
+    def __init__(self, length=3, pay=1.0, trouble=None, at=0, once=None, child=False, by_seed=None, **others):
         self.length, self.pay, self.trouble, self.at, self.once = length, pay, trouble, at, once
-        self.by_seed, self.closed, self.reset_seconds = by_seed or {}, closed, 0
+        self.by_seed, self.closed, self.shade, self.gate = by_seed or {}, None, 0, None
         self.child = subprocess.Popen(["sleep", "600"]).pid if child else 0
         self.hoard = []
+        vars(self).update(others)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        time.sleep(self.reset_seconds)
-        self.reset_seconds = 0
+        while self.gate and not Path(self.gate).exists():
+            time.sleep(0.01)
         vars(self).update(self.by_seed.get(str(seed), {}))
         self.t = 0
         return np.zeros(2, np.float32), {"child": self.child}
+
+    def render(self):
+        return np.full((8, 8, 3), self.shade)
 
     def step(self, action):
         self.t += 1
@@ -51,6 +57,7 @@ class Counter(gym.Env):
             print("the toy's last words")
             os._exit(7)
         if self.trouble == "hang":
+            Path("hanging").touch()
             time.sleep(600)
         if self.trouble == "leak":
             self.hoard.append(b"x" * (300 << 20))

@@ -28,7 +28,7 @@ class ActionLayout:
             raise PpomuxError(
                 f"this env has discrete actions, {one_line(space)}: use algos/ppo_hybrid.py (ppomux train-hybrid)"
             )
-        self.options = [int(count) for counts, _ in discrete for count in counts]  # of each choice
+        self.options = [int(count) for counts, _ in discrete for count in counts]  # how many each choice has
         self.starts = [int(start) for _, starts in discrete for start in starts]
         low, high = (
             np.concatenate([np.empty(0), *(getattr(b, end).ravel() for b in boxes)]) for end in ("low", "high")
@@ -87,7 +87,9 @@ class Bounds(nn.Module):
             closed = (np.abs(low) < NO_BOUND) & (np.abs(high) < NO_BOUND)
             centre = np.clip(0, low + 1, high - 1)
             centre[closed] = (low[closed] + high[closed]) / 2
-            scale[closed] = (high[closed] - low[closed] + layout.whole[closed]) / 2  # the ends get a full share too
+            scale[closed] = (
+                high[closed] - low[closed] + layout.whole[closed]
+            ) / 2  # rounding must not slight the two ends
         self._rounds = bool(layout.whole.any())
         columns = {"centre": (0, centre), "scale": (1, scale), "low": (-math.inf, low), "high": (math.inf, high)}
         for name, (for_choices, values) in columns.items():

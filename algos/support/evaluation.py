@@ -17,9 +17,10 @@ from ppomux.envs.trials import Episode
 
 # A batch of observations and its info → a batch of actions. The info has `env_id` and `episode_start`.
 Policy = Callable[[Any, dict[str, Any]], Any]
-Options = Mapping[str, Any] | None  # of a reset
-MAX_CUT_EPISODES = 10  # in a row on one env
-MAX_STEPS = 10_000  # of an episode, in an env that has no time limit of its own
+Options = Mapping[str, Any] | None  # a reset's options
+MAX_CUT_EPISODES = 10  # the most episodes in a row that faults may cut short in one env
+MAX_STEPS = 10_000  # the longest episode in an env that has no time limit of its own
+MAX_LIVES = 20  # further episodes that an evaluation plays to reach the end of a game
 SEARCH_REPORT_SECONDS = 10
 
 
@@ -43,17 +44,29 @@ def evaluate(
     for finished in play(envs, policy, plans, seeds(envs.num_envs, seed), max_steps):
         for episode in finished:
             played[episode.env].append(episode)
+    if envs.description.get("scores"):
+        _finish_games(envs, policy, [episodes[-1] for episodes in played if episodes], max_steps)
     ordered = [played[n % envs.num_envs][n // envs.num_envs] for n in range(len(wanted))]
     if max_steps and (cut := sum(episode.length == max_steps for episode in ordered)):
         warn(f"{cut} of {len(ordered)} episodes were cut at {max_steps:,} steps (see --eval-max-steps)")
     return ordered
 
 
+def _finish_games(envs: SocketVectorEnv, policy: Policy, last: Sequence[Episode], max_steps: int | None) -> None:
+    """Where an episode is one life of a game, play the other lives too, and give the last episode the game's score."""
+    for _ in range(MAX_LIVES):
+        waiting = {e.env: e for e in last if "score" not in e.metrics and e.length != max_steps}
+        plans = [[None] * (env in waiting) for env in range(envs.num_envs)]
+        for finished in play(envs, policy, plans, [None] * envs.num_envs, max_steps):
+            for episode in (episode for episode in finished if "score" in episode.metrics):
+                waiting[episode.env].metrics["score"] = episode.metrics["score"]
+
+
 def play(
     envs: SocketVectorEnv,
     policy: Policy,
     plans: Sequence[Sequence[Options]],
-    seeds: Sequence[int],
+    seeds: Sequence[int | None],
     max_steps: int | None = None,
 ) -> Iterator[list[Episode]]:
     """Play each env's planned episodes. Yield, at every step, those that ended.
@@ -63,7 +76,7 @@ def play(
     count = envs.num_envs
     totals, (lengths, cuts, done) = np.zeros(count), np.zeros((3, count), int)
     left = np.array([len(plan) for plan in plans])
-    starting = np.ones(count, bool)  # as opposed to stepping
+    starting = np.ones(count, bool)  # the env is resetting, and not stepping
 
     def reset(env: int, seed: int | None = None) -> None:
         options = {**((plans[env][done[env]] if left[env] else None) or {}), "reset_mask": np.arange(count) == env}
@@ -119,7 +132,7 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 
 def half_width(values: Sequence[float] | np.ndarray, confidence: float = 0.95) -> float | None:
-    """Of the confidence interval of the values' mean, by Student's t. One value has none."""
+    """Half the width of the confidence interval of the values' mean, by Student's t. One value has none."""
     from scipy.special import stdtrit  # slow to import, and not needed before the first evaluation
 
     if len(values) < 2:
@@ -177,7 +190,7 @@ class Best:
         self.step: int | None = None
         self.mean: float | None = None
         self.ahead, self.tries = False, 0
-        self.returns: list[float] = []  # on today's task. A resumed run has to measure them again
+        self.returns: list[float] = []  # the best evaluation's, which a resumed run has to measure again
         self._weights: checkpoint.Checkpoint = {}
         with contextlib.suppress(PpomuxError):  # there is none, or a damaged one
             saved = checkpoint.load(path)

@@ -10,8 +10,8 @@ from ppomux.envs.recipe import Recipe
 @dataclass
 class RunArgs(Recipe):
     algorithm: ClassVar[str]
-    tuned: ClassVar[tuple[str, ...] | None] = None  # if not None, its only own flags that take an env's tuned values
-    sources: ClassVar[dict[str, str] | None] = None  # on an instance that is resolved: where each value came from
+    tuned: ClassVar[tuple[str, ...] | None] = None  # if not None, only these learning flags take an env's tuned values
+    sources: ClassVar[dict[str, str] | None] = None  # `resolve` notes here where each value came from
 
     # A run must know these too. An algorithm file declares them again, with its own defaults.
     # --- learning

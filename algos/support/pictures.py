@@ -22,7 +22,7 @@ class Pictures:
         axes = {n: axis for n, box in boxes.items() if (axis := find(box)) is not None}
         sizes = {n: boxes[n].shape[axis : axis + 2] for n, axis in axes.items()}
         height, width = max(sizes.values(), key=math.prod, default=(0, 0))
-        self.axes = {n: axis for n, axis in axes.items() if sizes[n] == (height, width)}  # by leaf
+        self.axes = {n: axis for n, axis in axes.items() if sizes[n] == (height, width)}  # by the leaf's number
         self.dtype = np.uint8 if all(boxes[n].dtype == np.uint8 for n in self.axes) else np.float32
         low, high = (self.stack({n: getattr(boxes[n], end)[None] for n in self.axes}, 1)[0] for end in ("low", "high"))
         self.shape = low.shape

@@ -36,7 +36,7 @@ from ppomux.envs.trials import Episode
 from ppomux.net.errors import optional
 
 EVAL_ENVS = 4
-SAVE_SECONDS = 30.0  # between saves of last.pt: the most that a SIGKILL can cost, besides the iteration under way
+SAVE_SECONDS = 30.0  # last.pt is saved this often, so a SIGKILL costs at most this and one iteration
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -50,7 +50,7 @@ class Result:
     eval_return: float | None  # of the last evaluation
     best_return: float | None  # of the evaluation that best.pt holds
     metrics: dict[str, float]  # of the last evaluation
-    signal: int | None  # that stopped it
+    signal: int | None  # the signal that stopped the run, if one did
 
 
 class Run:
@@ -61,7 +61,7 @@ class Run:
 
     def __init__(self, args: RunArgs) -> None:
         self.args = args
-        self._algorithm_file = inspect.stack(0)[1].filename  # whoever holds the loop
+        self._algorithm_file = inspect.stack(0)[1].filename  # the caller's file, which holds the loop
         self._folder: RunFolder | None = None
         self._eval_envs: SocketVectorEnv | None = None
         self._best: Best | None = None
@@ -257,11 +257,10 @@ class Run:
         self.envs = self._make_envs(args.num_envs, args.num_envs * ranks.rank(), "servers")
 
     def _open_eval_envs(self) -> None:
-        """Now, and not when they are first needed: if they cannot be had, that must not cost any training."""
+        """They open at the start, so that a failure to open them does not end the run after hours of training."""
         args = self.args
-        own = (
-            {"physics": "exact", "connect": None} if robot_task(args.env_id) else {}
-        )  # an official server has one seat
+        # Robots get local servers even under --connect, as an official server there would take no second env.
+        own = {"physics": "exact", "connect": None} if robot_task(args.env_id) else {}
         try:
             count, first_index = min(EVAL_ENVS, args.eval_episodes), args.num_envs * ranks.size()
             self._eval_envs = self._make_envs(count, first_index, "servers/eval", **own)

@@ -182,7 +182,7 @@ class HybridInputs:
 
 def probes(space: gym.Space) -> Any:
     """A fixed batch of observations from all over a space."""
-    rng = np.random.RandomState(0)  # whose stream NumPy never changes
+    rng = np.random.RandomState(0)  # NumPy never changes this generator's stream
     return assemble(space, [_probes(leaf, rng) for leaf in leaves(space)])
 
 

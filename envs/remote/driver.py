@@ -27,6 +27,7 @@ class _Served(TypedDict):
 class _Extras(TypedDict, total=False):
     served: _Served | None
     running_statistics: list[str]
+    scores: bool
 
 
 class RemoteDriver(Driver):

@@ -50,7 +50,7 @@ class EnvMaker:
 
         That includes classes and registrations that exist only here, in a script or a notebook.
         """
-        others = {}  # which the env may make in turn
+        others = {}  # the other registered envs, as this one may make them in turn
         for name, spec in gym.registry.items():
             if (isinstance(spec.entry_point, str) or _is_local(spec.entry_point)) and not robot_task(name):
                 with contextlib.suppress(Exception):
@@ -65,7 +65,7 @@ class EnvMaker:
     @staticmethod
     def unpacked(data: bytes) -> "EnvMaker":
         module, maker, others = pickle.loads(data)
-        with contextlib.suppress(ModuleNotFoundError):  # then its classes have come along whole
+        with contextlib.suppress(ModuleNotFoundError):  # a script's classes need no import: they were pickled
             import_users_module(module or "gymnasium")
         for name in others.keys() - gym.registry.keys():
             with contextlib.suppress(Exception):

@@ -54,7 +54,7 @@ class Server:
             raise
 
     def _serve_once(self) -> None:
-        events = self._mux.poll(None)
+        events = self._mux.poll(1.0)  # a SIGTERM that comes just before the wait is only seen after it
         release_at = time.monotonic() + HOLD
         for line, requests in events:
             try:
@@ -89,7 +89,7 @@ class Server:
         return self._sessions[line][1].hello(None if self._own else self._made_with())
 
     def _made_with(self) -> dict[str, list[str]]:
-        """For a client that did not start us, so that its checkpoints can make the same env."""
+        """The env's arguments and wrappers. A client that did not start us stores them, to make the same env later."""
         kwargs = [f"{key}={value!r}" for key, value in self._maker.kwargs.items() if key != "render_mode"]
         return {"env_kwargs": kwargs, "wrappers": list(self._maker.wrappers)}
 

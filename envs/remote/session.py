@@ -40,6 +40,7 @@ class Session:
             "progress": self.env.has_wrapper_attr("training_progress"),
             "served": made_with,
             "running_statistics": list(_keepers_of_statistics(self.env)),
+            "scores": self.env.has_wrapper_attr("episode_returns"),  # it is inside a RecordEpisodeStatistics
         }
         return wire.GREETING + json.dumps(values.plain(hello, "the env's metadata")).encode()
 

@@ -19,7 +19,7 @@ from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.t1 import JOINTS
 from ppomux.net.errors import ProtocolError
 
-OFFER = b"(ppomux (binary 1))"  # in a server's first percept: it takes these messages, and trunks
+OFFER = b"(ppomux (binary 1))"  # in a server's first percept, it says that the server takes these messages
 STEP, RESET, PERCEPT = b"\0step\0\0\0", b"\0reset\0\0", b"\0percept"
 MARK = 8
 ROW = 8 * JOINTS

@@ -53,7 +53,7 @@ class Controller(ABC, Generic[State]):
     state_widths: ClassVar[Any]  # a `State` that holds the width of each part
     observation: ClassVar[dict[str, Mirror]]  # the terms in order, each with its mirror rule, and so its width
 
-    # A task has these too, and its values win.
+    # A task has these attributes too. Where the two differ, the task's values are used.
     action_size: int
     action_limit: float
     action_scale: float
@@ -62,7 +62,7 @@ class Controller(ABC, Generic[State]):
     nominal_pose: np.ndarray = np.zeros(JOINTS)
 
     def __init__(self) -> None:
-        self.mirror = Mirror.joined(list(self.observation.values()))  # of a whole observation
+        self.mirror = Mirror.joined(list(self.observation.values()))  # mirrors a whole observation
         ends = np.cumsum(self.state_widths).tolist()
         self._columns = [slice(end - width, end) for end, width in zip(ends, self.state_widths, strict=True)]
         self.state_size = ends[-1]

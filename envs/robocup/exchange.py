@@ -12,7 +12,7 @@ from ppomux.envs.robocup.t1 import BALL_TO_SI, JOINTS, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.task import Task, owns_scene, per_joint
 from ppomux.net.errors import PpomuxError, ProtocolError
 
-MAX_JUMP = 1.0  # metres in one cycle. More is no motion: MuJoCo has given up and reset the world, or a referee acted
+MAX_JUMP = 1.0  # metres in one cycle. A robot goes further only if MuJoCo has reset its world, or a referee moved it
 CENTRE_SPOT, OUT_OF_THE_WAY = (0, 0, scene.BALL_RADIUS), (0, 1000, scene.BALL_RADIUS)
 
 

@@ -33,7 +33,7 @@ class Skill(Task, Generic[State]):
         super().__init__(num_envs)
         self._controller: Controller[State] = self.controller_class()
         self._states = np.zeros((num_envs, self._controller.state_size))
-        self.controller_state = self._controller.unpack(self._states)  # of all robots, and always up to date
+        self.controller_state = self._controller.unpack(self._states)  # a view of all robots' states
         self.wanted = np.zeros((num_envs, 3))
 
     def tuned_controller(self) -> Controller[State]:
@@ -65,7 +65,7 @@ class Skill(Task, Generic[State]):
     def fingerprint(self) -> list[list[float]]:
         """What a new task's controller makes of fixed inputs. It tells whether that was edited after a training."""
         state, controller = self.state_of(np.array([0])), self.tuned_controller()
-        rng, rows = np.random.RandomState(0), []  # whose stream NumPy never changes
+        rng, rows = np.random.RandomState(0), []  # NumPy never changes this generator's stream
         for _ in range(PROBE_CYCLES):
             percept = made_up_percept(rng, self.nominal_pose).up_to(SENSOR_VALUES)
             state = controller.sense(state, percept, np.array([PROBE_COMMAND]))
@@ -80,7 +80,7 @@ class Skill(Task, Generic[State]):
 
 
 def made_up_percept(rng: np.random.RandomState, pose: np.ndarray) -> Percept:
-    """Of one robot that stands in a pose, with a little noise."""
+    """The percept of one robot that stands in a pose, with a little noise."""
     values = rng.normal(0, 0.01, (1, TRUTH.stop))
     values[0, [0, 6]] += 1, 0.65
     values[0, 13:SENSOR_VALUES:2] += pose

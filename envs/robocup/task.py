@@ -36,7 +36,7 @@ class Task(ABC):
     beam_cycles: ClassVar[int] = 1  # how many of the reset's first cycles also beam the robot
     has_ball: ClassVar[bool] = False  # it lies on the centre spot unless `start_scene` places it
     max_episode_steps = 1000
-    draft_physics: ClassVar[Draft | None] = None  # what it can do without under `--physics draft`
+    draft_physics: ClassVar[Draft | None] = None  # what `--physics draft` may leave out for this task
     eval_trials: ClassVar[Trials | None] = None  # the table that `ppomux eval` prints
     takes_command: ClassVar[bool] = False  # whether a reset's `options["command"]` steers the episode
     searched: ClassVar[str | None] = None  # the constructor's argument that `search` finds, unless it is given

@@ -86,7 +86,7 @@ class Behavior:
 
 
 def idle_action(actions: Any, report: Any) -> dict[str, list]:
-    """For an agent that no env drives: zeros, and the first legal option of each branch."""
+    """The action of an agent that no env drives: zeros, and the first legal option of each branch."""
     forbidden, ends = np.array(report.forbidden or [False] * sum(actions.branches)), np.cumsum(actions.branches)
     discrete = [int(forbidden[end - size : end].argmin()) for size, end in zip(actions.branches, ends, strict=True)]
     return {"continuous": [0.0] * actions.continuous, "discrete": discrete}

@@ -24,7 +24,7 @@ from ppomux.net.errors import PpomuxError
 from ppomux.net.mux import Line, Mux
 
 SEARCH_STEPS = 500  # exchanges in which the wanted behaviour must appear
-SURVEY_STEPS = 30  # in which its agents are counted
+SURVEY_STEPS = 30  # exchanges in which the behaviour's agents are counted
 
 
 class Bridge:
@@ -50,7 +50,7 @@ class Bridge:
                 self._game.close()
 
     def _serve_once(self) -> None:
-        events = self._mux.poll(0 if self._asking else None)
+        events = self._mux.poll(0 if self._asking else 1.0)  # a SIGTERM just before the wait is seen after it
         try:
             for line, requests in events:
                 for request in requests if isinstance(requests, list) else ():
@@ -68,7 +68,7 @@ class Bridge:
             for line in {*self._asking, *(line for line, _ in events)}:
                 self._mux.send(line, news)
             while True:  # until the trainer, which must have read the news, ends this process
-                self._mux.poll(None)
+                self._mux.poll(1.0)
 
     def _take(self, line: Line, request: bytes) -> None:
         if not (seat := self._lines.get(line)):

@@ -78,7 +78,7 @@ class Game:
         return {entry.name: entry.value.agents for entry in output.step.behaviors if entry.value.agents}
 
     def close(self) -> None:
-        for _ in range(2):  # for the call that waits, and for the game's goodbye
+        for _ in range(2):  # one answer for the call that waits, and one for the game's goodbye
             self._replies.put(Message(header={"status": messages.CLOSING}))
         if self._process:
             try:

@@ -19,7 +19,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     graphics: bool | None = None  # if None: only for a game that has a camera
     areas: Annotated[int, msgspec.Meta(ge=1, le=10_000)] | None = None  # for a TrainingAreaReplicator
     args: str | list[str] = []  # for the build's command line
-    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 5004  # that the editor dials
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 5004  # the port that the editor dials
 
 
 def read(kwargs: dict[str, Any]) -> Settings:

@@ -38,7 +38,7 @@ def test_a_copy_with_another_activation_is_never_run_through_the_stock_network(p
     ppomux("export run --algorithm run/source/mine.py --out p.onnx")
     ppomux("export run --algorithm mine.py --out p.npz")
     w = checkpoint.load(Path("run/last.pt"))["agent"]
-    x = (torch.from_numpy(OBS) - w["obs_normalizer.mean"]) / w["obs_normalizer.var"].sqrt()
+    x = ((torch.from_numpy(OBS) - w["obs_normalizer.mean"]) / w["obs_normalizer.var"].sqrt()).float()
     x = torch.tanh(x @ w["actor.0.weight"].T + w["actor.0.bias"]) @ w["actor.2.weight"].T + w["actor.2.bias"]
     exported = onnxruntime.InferenceSession("p.onnx").run(None, {"obs": OBS})[0]
     for actions in (exported, run_npz("p.npz", OBS), package.load("run", "mine.py")(OBS)):
@@ -87,6 +87,6 @@ def test_a_format_1_run_of_a_copy_is_known_by_its_source(refusal):
 
 
 def test_a_network_that_is_no_plain_stack_is_not_exported_as_one(ppomux, refusal):
-    copy("mine.py", "self.bounds(self.actor(self.obs_normalizer(obs)))", "-self.actor(self.obs_normalizer(obs))")
+    copy("mine.py", "return self.bounds(self.sample", "return -self.bounds(self.sample")
     ppomux(f"train --algorithm mine.py {TOY}")
     assert "export it as .onnx" in refusal("export run --algorithm mine.py --out p.npz")

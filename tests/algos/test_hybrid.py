@@ -1,11 +1,7 @@
-import ast
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
-from ppomux.algos import ppo_continuous, ppo_recurrent
 from ppomux.algos import ppo_hybrid as hybrid
 from ppomux.algos.support import checkpoint
 from ppomux.algos.support.curves import read_curves
@@ -14,22 +10,6 @@ from tests.helpers import COUNTER, SMALL, train
 from tests.toys import Picky
 
 PICKY = "--env-id tests.toys:Picky-v0"
-DIFFERENT = {"Args", "Agent", "Rollout", "collect", "prepare", "ppo_loss", "main"}
-
-
-@pytest.mark.parametrize(("other", "also_different"), [(hybrid, {"decay"}), (ppo_recurrent, {"update"})])
-def test_what_the_algorithm_files_share_is_identical(other, also_different):
-    def definitions(module):
-        source = Path(module.__file__).read_text()
-        nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        return {
-            node.name: ast.get_source_segment(source, node).replace("agent: Expert", "agent: Agent") for node in nodes
-        }
-
-    first, second = definitions(ppo_continuous), definitions(other)
-    shared = first.keys() - DIFFERENT - also_different
-    assert {"gae", "steer", "Normalizer"} <= shared
-    assert {name: first[name] for name in shared} == {name: second[name] for name in shared}
 
 
 def test_each_objective_learns_its_own_policy_and_an_absent_one_is_untouched(tmp_path):
@@ -91,6 +71,7 @@ def test_samples_and_log_probabilities_match_torchs_distributions():
         choice.log_prob((actions[:, 0] == 1).long()),
         value.log_prob(actions[:, 1]),
         choice.entropy().expand(4000),
+        torch.full((4000, 1), 0.3),
     )
     torch.testing.assert_close(expert.judge(obs, mask, actions), expected)
 

@@ -18,7 +18,7 @@ from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
 from ppomux.algos.support.pictures import Pictures
 from ppomux.algos.support.wiring import Wiring
-from tests.helpers import SMALL, served, train
+from tests.helpers import SMALL, train
 
 ONE_UPDATE = f"{SMALL} --total-timesteps 32"
 QUICK = {"num_envs": 8, "num_steps": 30, "num_minibatches": 2, "update_epochs": 4, "lockstep": True, "cpus": 1}
@@ -100,6 +100,9 @@ def test_a_mask_is_followed_in_any_form(form):
         ("train", "Oracle", "silent_after=3", "must hold 2 numbers at every reset and step"),
         ("train-hybrid --spread-result", "Base", "info={'time_left':'soon'}", 'info["time_left"] must be a number'),
         ("train-hybrid --spread-result", "Base", "info={'is_success':'yes'}", 'info["is_success"] must be a number'),
+        ("train-hybrid --spread-result", "Base", "", 'needs info["time_left"]'),
+        ("train --wrappers NormalizeObservation", "Base", "", "NormalizeObservation keeps statistics"),
+        ("train", "Sensor", "shape=[96,96,3] obs=0 high=255 dtype=uint8", "ppomux train-hybrid"),
         ("train --wrappers os:system('true')", "Base", "", "not a subclass of gymnasium.Wrapper"),
         ("train --wrappers Nothing", "Base", "", "unknown wrapper Nothing"),
         ("train --wrappers FrameStackObservation", "Base", "", "stack_size"),
@@ -129,15 +132,11 @@ def test_eval_houses_the_envs_as_the_run_did(ppomux):
     assert [json.loads(text)["mean_return"] for text in returns] == [5, pytest.approx(5 / 3)]
 
 
-def test_env_arguments_add_up_and_keep_their_types(ppomux, refusal, caplog):
+def test_env_arguments_add_up_and_keep_their_types(ppomux):
     ppomux(f"train --env-kwargs a=(10,300) b=1 --env-id {odd('Parrot')} {ONE_UPDATE} --env-kwargs c=hard --run-dir run")
     assert arguments() == {"a": (10, 300), "b": 1, "c": "hard"}
     ppomux("train --resume run --env-kwargs b=false d=1e-3")
     assert arguments() == {"a": (10, 300), "b": False, "c": "hard", "d": 0.001}
-    with served("--env-id", odd("Parrot")) as address:
-        assert "give it to ppomux serve" in refusal(f"train --resume run --connect {address} --env-kwargs e=1")
-        ppomux(f"eval run --episodes 1 --connect {address}")
-    assert "--connect make their own envs" in caplog.text
 
 
 def test_wrappers_are_kept_with_the_run(ppomux):

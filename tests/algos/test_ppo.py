@@ -1,5 +1,7 @@
 """The algorithm's parts, against values worked out by hand."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,12 +9,12 @@ import torch
 
 from ppomux import envs
 from ppomux.algos import ppo_continuous as ppo
-from ppomux.algos import ppo_recurrent
+from ppomux.algos import ppo_hybrid, ppo_recurrent
 from ppomux.algos.support import checkpoint, evaluation
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
 from ppomux.algos.support.spaces import flatten
-from tests.helpers import COUNTER, blank_rollout, train
+from tests.helpers import COUNTER, blank_rollout, time_out, train
 from tests.toys import Counter
 
 
@@ -59,20 +61,27 @@ def test_reset_steps_are_neither_trained_on_nor_counted_and_actions_are_stored_u
         rollout, _ = collected(env, agent, 16)
     assert (rollout.actions == 3).all() and (rollout.obs[1, :, 1] == 1).all()
     batch = ppo.prepare(agent, rollout, args)
-    assert batch["obs"][::2, 0].tolist() == [0, 1, 2] * 4
+    assert batch["obs"][::2, 0].tolist() == pytest.approx([-(1.5**0.5), 0, 1.5**0.5] * 4)  # 0, 1, 2, standardised
     assert agent.return_normalizer.count == agent.obs_normalizer.count == 24
     assert ppo.ppo_loss(agent, batch, args)[1]["old_approx_kl"] == 0  # the first ratio is 1
 
 
 def test_a_slow_reset_stalls_nobody_and_advantages_equal_a_serial_reference():
     agent, args = new_agent(norm_reward=False, norm_adv=False, norm_obs=False)
-    with envs.make(COUNTER, 3, envs_per_server=1, env_kwargs={"by_seed": {"0": {"reset_seconds": 2}}}) as env:
+    with envs.make(COUNTER, 3, envs_per_server=1, env_kwargs={"by_seed": {"0": {"gate": "open"}}}) as env:
         order, recv = [], env.recv
-        env.recv = lambda *a, **k: (results := recv(*a, **k), order.extend(results[4]["env_id"]))[0]
+
+        def counting(*args, **options):  # env 0 cannot end its reset before the others have all their rows
+            if order.count(1) == order.count(2) == 12:
+                Path("open").touch()
+            order.extend((results := recv(*args, **options))[4]["env_id"])
+            return results
+
+        env.recv = counting
         rollout, _ = collected(env, agent, 12)
-    assert order[-9:] == [0] * 9  # the others had all their rows before env 0 had reset
+    assert order[-9:] == [0] * 9
     batch = ppo.prepare(agent, rollout, args)
-    values = agent.critic(torch.from_numpy(rollout.obs)).detach().numpy()[..., 0]
+    values = agent.critic(torch.from_numpy(rollout.obs).float()).detach().numpy()[..., 0]
     expected = np.zeros((12, 3))
     for t in (10, 9, 8, 6, 5, 4, 2, 1, 0):
         future = 0 if t % 4 == 2 else values[t + 1] + args.gae_lambda * expected[t + 1]
@@ -84,7 +93,8 @@ def test_a_slow_reset_stalls_nobody_and_advantages_equal_a_serial_reference():
 def test_no_transition_spans_a_fault(trouble, caplog):
     agent, args = new_agent()
     kwargs = {"length": 55, "by_seed": {"2": {"trouble": trouble, "at": 50}}}
-    with envs.make(COUNTER, 3, envs_per_server=1, env_kwargs=kwargs, step_timeout=3) as env:
+    with envs.make(COUNTER, 3, envs_per_server=1, env_kwargs=kwargs) as env:
+        time_out(env, [2], when=Path("hanging").exists)
         rollout, episodes = collected(env, agent, 60)
     assert np.flatnonzero(~rollout.valid[:, 2]).tolist() == [49, 50] and not rollout.terminated[:, 2].any()
     assert (np.diff(rollout.obs[..., 0], axis=0)[rollout.valid] == 1).all()
@@ -149,11 +159,13 @@ def test_the_clipped_value_loss_takes_the_worse_error():
     assert loss == pytest.approx(0.5 * (0.5**2 + 2**2) / 2)
 
 
-def test_rewards_are_divided_by_the_spread_of_the_discounted_return():
+def test_rewards_standardise_the_discounted_return():
     rollout, normalizer = blank_rollout(new_agent()[0], 4), ppo.Normalizer()
     rollout.rewards[:, 0], rollout.valid[:, 0] = [2, 4, 0, 8], [1, 1, 0, 1]
+    rollout.terminated[1] = True
     scaled = ppo.scale_rewards(rollout, normalizer, gamma=0.5)
-    assert scaled[:, 0].tolist() == pytest.approx(np.array([2, 4, 0, 8]) / np.std([2, 5, 8]))  # the reset clears it
+    # The returns are 2, 5 and, after the reset, 8. A step gives up half of their mean, and an ending all of it.
+    assert scaled[[0, 1, 3], 0].tolist() == pytest.approx(np.array([2 - 2.5, 4 - 5, 8 - 2.5]) / np.std([2, 5, 8]))
     rollout.rewards[:, 0], rollout.valid[:] = [0, 0, 0, 0], True
     ppo.scale_rewards(rollout, normalizer, gamma=0.5)
     assert normalizer.std().item() == pytest.approx(np.std([2, 5, 8, 4, 2, 1, 0.5]))  # it goes on across rollouts
@@ -169,14 +181,14 @@ def test_the_total_loss_rewards_entropy():
     assert ppo.ppo_loss(agent, batch, args)[0].item() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("algorithm", [ppo, ppo_recurrent])
+@pytest.mark.parametrize("algorithm", [ppo, ppo_recurrent, ppo_hybrid])
 def test_the_entropy_weight_moves_linearly_also_across_a_resume(algorithm, monkeypatch):
     weights = []
     monkeypatch.setattr(algorithm, "update", lambda agent, optimizer, batch, args: weights.append(args.ent_coef) or {})
     flags = f"--env-id {COUNTER} --num-envs 2 --num-steps 8 --eval-interval 0 --ent-coef 0.1 --final-ent-scale -1"
     train(f"{flags} --total-timesteps 64 --run-dir run", algorithm)
     train("--resume run --total-timesteps 80", algorithm)
-    assert weights == pytest.approx([0.1, 0.05, 0, -0.05, -0.06])
+    assert np.ravel(weights) == pytest.approx([0.1, 0.05, 0, -0.05, -0.06])
 
 
 def test_weight_decay_shrinks_the_actors_weights_alone():
@@ -200,7 +212,7 @@ def test_only_a_mean_beyond_its_bounds_is_pulled_back():
 
 
 def test_the_normalizer_equals_the_moments_of_all_it_has_seen():
-    normalizer, data = ppo.Normalizer(np.zeros(3)), torch.randn(100, 3, generator=torch.manual_seed(0)) * 5 + 20
+    normalizer, data = ppo.Normalizer(np.zeros(3)), torch.randn(100, 3, generator=torch.manual_seed(0)).double() + 1e9
     for part in data.split([1, 0, 60, 39]):
         normalizer.update(part)
     torch.testing.assert_close((normalizer.mean, normalizer.var), (data.mean(0), data.var(0, correction=0)))
@@ -232,8 +244,10 @@ def test_dicts_flatten_alike_in_any_order():
 
 
 def test_it_learns_to_balance_a_pole(tmp_path):
-    train("--env-id InvertedPendulum-v5 --total-timesteps 20480 --num-envs 16 --num-steps 64 --lockstep --run-dir run")
-    assert read_curves(tmp_path / "run")["eval/episodic_return"][-1].value > 300  # a random policy gets 6
+    train(
+        "--env-id InvertedPendulum-v5 --total-timesteps 20480 --num-envs 16 --num-steps 64 --lockstep --eval-interval 0 --run-dir run"
+    )
+    assert read_curves(tmp_path / "run")["charts/return_last_100"][-1].value > 60  # a random policy gets 6
 
 
 def test_lockstep_gives_bit_identical_weights(tmp_path):

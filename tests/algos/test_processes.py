@@ -3,14 +3,30 @@
 import os
 import signal
 import sys
+import time
+import types
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
-from ppomux.algos.support import checkpoint
+from ppomux.algos.support import checkpoint, hardware
 from ppomux.algos.support.curves import read_curves
-from tests.helpers import COUNTER, ENVIRONMENT, PPOMUX, ROOT, SMALL, alive, running, servers_of, train, wait_for
+from tests.algos.test_runs import after_step
+from tests.helpers import (
+    COUNTER,
+    ENVIRONMENT,
+    PPOMUX,
+    ROOT,
+    SMALL,
+    alive,
+    running,
+    servers_of,
+    time_out,
+    train,
+    wait_for,
+)
 
 SCRIPT = [sys.executable, ROOT / "algos/ppo_continuous.py"]
 RUN, LAST = Path("run"), Path("run/last.pt")
@@ -31,7 +47,7 @@ def test_a_signal_saves_and_exits_even_while_a_server_is_frozen(number):
         children = psutil.Process(process.pid).children(recursive=True)
         servers_of(process.pid)[0].suspend()
         process.send_signal(number)
-        output, _ = process.communicate(timeout=60)
+        output, _ = process.communicate()
     assert process.returncode == 0 and f"Stopped by {number.name}" in output and "Traceback" not in output
     assert checkpoint.load(LAST)["step"] == logged_step() and not any(map(alive, children))
 
@@ -40,7 +56,7 @@ def test_sigusr1_saves_and_after_sigkill_nothing_is_left_and_the_run_resumes(ref
     with trainer("--cpus 1") as process:
         wait_for(logged_step)
         process.send_signal(signal.SIGUSR1)
-        saved = wait_for(lambda: checkpoint.load(LAST)["step"], 20)
+        saved = wait_for(lambda: checkpoint.load(LAST)["step"])
         wait_for(lambda: logged_step() > saved)
         assert "in use" in refusal("train --resume run")
         children = psutil.Process(process.pid).children(recursive=True)
@@ -48,7 +64,7 @@ def test_sigusr1_saves_and_after_sigkill_nothing_is_left_and_the_run_resumes(ref
         assert len(children[0].cpu_affinity()) == 1
         servers_of(process.pid)[0].suspend()
         process.kill()
-        wait_for(lambda: not any(map(alive, children)), 5)
+        wait_for(lambda: not any(map(alive, children)))
     saved = checkpoint.load(LAST)["step"]
     train(f"--resume run --total-timesteps {saved + 32}")
     assert [point.step for point in read_curves(RUN)["charts/SPS"]] == list(range(32, saved + 33, 32))
@@ -64,15 +80,43 @@ def test_an_exception_in_the_trainer_leaves_no_server(monkeypatch):
     assert servers and not any(map(alive, servers))
 
 
-def test_a_run_outlives_a_killed_and_a_frozen_server():
-    with trainer("--num-envs 4 --envs-per-server 1 --step-timeout 3 --total-timesteps 1920") as process:
-        wait_for(logged_step)
-        first, second, *_ = servers_of(process.pid)
-        first.kill()
-        second.suspend()
+def test_a_run_outlives_a_killed_and_a_frozen_server(monkeypatch):
+    def sabotage(run):
+        for pid, number in zip(run.envs.server_pids, (signal.SIGKILL, signal.SIGSTOP), strict=False):
+            os.kill(pid, number)
+        time_out(run.envs, [1])
+
+    after_step(monkeypatch, 48, sabotage)
+    train(f"--env-id T1Stand-v0 {SMALL} --num-envs 3 --envs-per-server 1 --total-timesteps 192 --run-dir run")
+    assert logged_step() == 192 and read_curves(RUN)["faults/total"][-1].value == 2
+
+
+def test_a_second_signal_ends_a_run_whose_teacher_hangs():
+    flags = f"imitate {__name__}:hanging --env-id {COUNTER} --num-envs 1 --eval-interval 0 --run-dir run"
+    with running([*PPOMUX, *flags.split()]) as process:
+        wait_for(Path("hanging").exists)
+        process.send_signal(signal.SIGTERM)
+        process.send_signal(signal.SIGINT)
         output, _ = process.communicate()
-    assert process.returncode == 0 and logged_step() == 1920, output
-    assert read_curves(RUN)["faults/total"][-1].value == 2
+    assert process.returncode == 0 and "Saved run/last.pt" in output, output
+
+
+def hanging(obs):
+    if len(obs) > 50:  # in training, and not when it is tried
+        Path("hanging").touch()
+        time.sleep(1e6)
+    return obs[:, :1]
+
+
+def test_updates_take_only_the_cores_that_are_idle(monkeypatch):
+    monkeypatch.setattr(hardware, "usable_cores", lambda: 8)
+    threads, counts = hardware.UpdateThreads(torch.nn.Linear(1000, 1000), None), []
+    for busy in (0, 5, 8, 8):
+        monkeypatch.setattr(hardware, "time", types.SimpleNamespace(monotonic=iter([0, 1]).__next__))
+        monkeypatch.setattr(hardware, "_seconds_of_others", iter([0, busy]).__next__)
+        with threads:
+            counts.append(torch.get_num_threads())
+    assert counts == [1, 8, 3, 1]
 
 
 def test_the_memory_limit_saves_and_stops():

@@ -44,7 +44,7 @@ def test_train_equals_the_command(ppomux):
     [
         ({"gamma": 1.5}, "--gamma must be from 0 to 1"),
         ({"gama": 0.9}, "did you mean gamma"),
-        ({"num_envs": 2.5}, "bad --num-envs 2.5"),
+        ({"num_envs": 2.5}, "--num-envs must be a whole number of at least 1, got 2.5"),
         ({"server": "slow"}, "bad --server"),
         ({"env_kwargs": {"a": object()}}, "holds a object"),
         ({"algorithm": "ppo"}, "--algorithm takes a .py file"),
@@ -67,13 +67,11 @@ def test_a_released_checkpoint_with_numpy_numbers_in_it_loads():
     assert type(saved["args"]["gamma"]) is float and saved["args"]["gamma"] == 0.9
 
 
-def test_main_says_that_it_skips_tuned_defaults(caplog):
-    package.set_defaults("Sized-v0", gamma=0.5)
-    package.set_defaults("tests.toys:Sized-v0", hidden=[4, 4])
-    assert tuned_defaults("tests.toys:Sized-v0") == {"gamma": 0.5, "hidden": [4, 4]}
-    assert flags("--env-id tests.toys:Sized-v0").hidden == (4, 4)
-    Run(ppo.Args(env_id="tests.toys:Sized-v0", hidden=(8,)))
-    assert "tuned gamma; ppomux.train(...) does" in caplog.text
+def test_defaults_that_are_set_for_one_id_add_up():
+    package.set_defaults("Valve-v0", gamma=0.5)
+    package.set_defaults("tests.toys:Valve-v0", hidden=[4, 4])
+    assert tuned_defaults("tests.toys:Valve-v0") == {"gamma": 0.5, "hidden": [4, 4]}
+    assert flags("--env-id tests.toys:Valve-v0").hidden == (4, 4)
 
 
 def test_ctrl_c_saves_the_run_and_ends_a_sweep(monkeypatch):
@@ -98,8 +96,9 @@ def test_a_config_lies_between_the_tuned_defaults_and_the_flags():
     [
         ("gama = 1", "'gama' in c.toml: did you mean gamma"),
         ("gamma = 0,9", "line 1"),
-        ('seed = "x"', "bad --seed"),
+        ('seed = "x"', "--seed must be a whole number"),
         ("", "no flags"),
+        ("memory = 8", "is for algos/ppo_recurrent.py"),
     ],
 )
 def test_a_bad_config_is_named(text, cause, refusal):

@@ -17,16 +17,19 @@ def test_sequences_hold_every_valid_row_once_and_stay_within_an_episode():
     valid = np.array([[1, 1, 1, 1, 0, 1], [0, 0, 1, 1, 0, 0]], bool).T
     rows, real = ppo.cut(valid, 3)
     assert [row[keep].tolist() for row, keep in zip(rows, real, strict=True)] == [[0, 2, 4], [6], [10], [5, 7]]
-    assert ppo.cut(valid & False, 3)[0].shape == (0, 3)
+    assert len(ppo.cut(valid & False, 3)[0]) == 0
+    assert ppo.cut(valid, 640)[0].shape == (3, 4)  # no longer than the longest
 
 
 def test_memory_follows_each_env_through_resets_faults_and_rollouts_and_the_first_ratio_is_1():
-    by_seed = {"0": {"reset_seconds": 0.3}, "1": {"length": 7}, "2": {"trouble": "nan", "at": 4, "once": "done"}}
+    by_seed = {"1": {"length": 7}, "2": {"trouble": "nan", "at": 4, "once": "done"}}
     with package.make(COUNTER, 3, envs_per_server=1, env_kwargs={"length": 30, "by_seed": by_seed}) as env:
         args = ppo.Args(memory=8, sequence_length=5, norm_obs=False, norm_reward=False, init_log_std=-1)
         torch.manual_seed(0)
         agent = ppo.Agent(env.single_observation_space, env.single_action_space, {}, args)
         agent.actor.head[-1].weight.data *= 100  # so that the memory matters
+        recv = env.recv
+        env.recv = lambda *_, **__: recv(1)  # without waiting, so that the envs drift apart
         rollout, history = ppo.Rollout(12, agent, *env.reset(seed=0)), []
         for _ in range(2):
             ppo.collect(env, agent, rollout, Episodes(3), lockstep=False)
@@ -71,3 +74,11 @@ def test_it_learns_to_remember_and_every_command_keeps_the_memory(ppomux, refusa
 def test_continuous_and_mixed_actions_train(env_id):
     flags = {"num_envs": 2, "num_steps": 16, "total_timesteps": 64, "num_minibatches": 2, "eval_episodes": 1}
     assert np.isfinite(package.train(algorithm="ppo_recurrent", env_id=env_id, **flags).eval_return)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo_recurrent", "ppo_continuous"])
+def test_a_single_network_sees_the_objective(algorithm):
+    flags = {"num_envs": 8, "num_steps": 30, "hidden": 16, "learning_rate": 0.01, "lockstep": True, "gamma": 0}
+    result = package.train(algorithm=algorithm, env_id="tests.oddities:Errand-v0", total_timesteps=2400, **flags)
+    assert result.eval_return > 4.5  # without seeing it, 0
+    assert [package.load(result.folder)([0.5, 0.5], {"objective": n})[0] > 0 for n in (0, 1)] == [False, True]

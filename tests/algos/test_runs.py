@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -100,7 +101,7 @@ def test_a_save_that_fails_halfway_spares_the_one_before(monkeypatch, refusal):
     with monkeypatch.context() as patch:
         after_step(patch, 32, lambda run: patch.setattr(os, "fsync", full))
         message = refusal(f"train {TOY} --total-timesteps 96 --checkpoint-interval 32 --run-dir run")
-    assert "No space left" in message and checkpoint.load(LAST)["step"] == 32 and not list(RUN.glob(".*"))
+    assert "No space left" in message and checkpoint.load(LAST)["step"] == 32 and not list(RUN.glob(".*.partial"))
     train("--resume run")
     assert checkpoint.load(LAST)["step"] == 96
 
@@ -138,7 +139,7 @@ def test_bad_checkpoints(refusal):
         "play newer.pt": "format version 99",
         "train --resume nowhere": "No such file",
         "train --resume run --env-id T1Walk-v0": "not of T1Walk-v0",
-        "train --resume run --hidden 9": "(--hidden 8) has another shape",
+        "train --resume run --hidden 9": "began with --hidden 8",
         "train-hybrid --resume run": "trained by algos/ppo_continuous.py",
         "train --init-from run --env-id T1Stand-v0 --num-envs 1": "but T1Stand-v0 has",
         "eval run --env-id Pendulum-v1 --episodes 1": "but Pendulum-v1 has",
@@ -152,11 +153,11 @@ def test_bad_checkpoints(refusal):
     [
         ("--env-id T1Wlak-v0", "did you mean T1Walk-v0"),
         ("--env-id nowhere:X-v0", "no module named 'nowhere'"),
-        ("--num-envs 0", "--num-envs must be at least 1"),
+        ("--num-envs 0", "--num-envs must be a whole number of at least 1"),
         ("--num-envs 9000 --envs-per-server 9000", "too many for 1 servers"),
         ("--num-envs 30000 --server official", "more memory"),
         ("--env-id T1Route-v0 --env-kwargs speed=fast", "bad --env-kwargs for Route"),
-        ("--hidden 64 0", "--hidden must be at least 1"),
+        ("--hidden 64 0", "--hidden must be a whole number of at least 1"),
         ("--gamma 1.5", "--gamma must be from 0 to 1"),
         ("--learning-rate nan", "--learning-rate must be"),
         ("--num-envs 2 --num-steps 4 --num-minibatches 9", "more than a rollout's 8 steps"),
@@ -180,7 +181,8 @@ def test_bad_flags_get_one_line_and_leave_nothing(flags, cause, refusal):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [(1, "continuous"), (1, "hybrid"), (2, "continuous"), (2, "hybrid"), (2, "recurrent")]
+    ("version", "name"),
+    [(1, "continuous"), (1, "hybrid"), *itertools.product([2, 3], ["continuous", "hybrid", "recurrent"])],
 )
 def test_every_format_still_opens(version, name, ppomux):
     command = "train" if name == "continuous" else f"train-{name}"
@@ -219,11 +221,11 @@ def test_an_evaluation_that_a_stop_cut_short_is_made_up_for(monkeypatch, ppomux)
     with monkeypatch.context() as patch:
         patch.setattr(evaluation, "evaluate", lambda *a: stop(None) if calls else calls.append(1) or evaluate(*a))
         train(f"{TOY} --total-timesteps 96 --eval-interval 64 --eval-episodes 1 --run-dir run")
-    assert "run/best.pt, step 64 (the best evaluated; run/last.pt is at step 96)" in ppomux("export run --out p.npz")
+    assert "run/last.pt, step 96" in ppomux("export run --out p.npz")
     for _ in range(2):
         train("--resume run")
     assert [row.split(",")[0] for row in (RUN / "evaluations.csv").read_text().splitlines()] == ["step", "64", "96"]
-    assert ppomux("export run --out p.npz").endswith("run/best.pt, step 96\n")
+    assert checkpoint.load(RUN / "best.pt")["step"] == 96
 
 
 def test_a_full_disk_is_named_before_any_server_starts(monkeypatch, refusal):
@@ -231,7 +233,7 @@ def test_a_full_disk_is_named_before_any_server_starts(monkeypatch, refusal):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", full)
-    monkeypatch.setattr("ppomux.algos.support.run.make", None)
+    monkeypatch.setattr("ppomux.envs.recipe.make", None)
     assert "cannot write into run: No space left" in refusal(f"train {TOY} --run-dir run") and not RUN.exists()
 
 

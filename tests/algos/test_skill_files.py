@@ -120,3 +120,11 @@ def test_skill_needs_a_controller(refusal):
     package.train(env_id="T1Stand-v0", run_dir="run", **TINY)
     assert "Stand is not a Skill" in refusal("export run --skill")
     assert "writes an .onnx" in refusal("export run --skill --out p.npz")
+
+
+@pytest.mark.parametrize("edit", [{"kp": 33.0}, {"action_scale": 0.7}])
+def test_a_task_that_was_edited_after_its_training_is_not_exported(edit, refusal):
+    package.register_task("Edited-v0", type("Edited", (package.Walk,), {}))
+    package.train(env_id="Edited-v0", run_dir="run", **TINY)
+    package.register_task("Edited-v0", type("Edited", (package.Walk,), edit))
+    assert "not those that the run was trained with" in refusal("export run --skill --out edited.onnx")

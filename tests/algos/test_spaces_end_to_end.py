@@ -171,6 +171,7 @@ def walk_the_way(algorithm, observation_space, action_space, *, export):
     inputs = check_every_observed_value_counts(loop)
     if export:
         loop.head.weight.data *= 100
+        inputs["obs"] = inputs["obs"].astype(np.float32)
         session = onnxruntime.InferenceSession(to_onnx(loop.agent, observation_space, {}))
         state = {"state": loop.agent.initial_state(len(inputs["obs"])).numpy()} if algorithm is ppo_recurrent else {}
         (actions,) = session.run(["action"], {x.name: (inputs | state)[x.name] for x in session.get_inputs()})

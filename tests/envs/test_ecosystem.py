@@ -70,6 +70,9 @@ def test_stable_baselines3_sees_what_its_own_vector_env_would_give():
         assert data_equivalence(got, expected, exact=True)
         kinds |= {info["TimeLimit.truncated"] for info in got[3] if "terminal_observation" in info}
     assert kinds == {True, False} and ours.get_attr("gravity", 1) == [9.8] and not ours.has_attr("nothing")
+    assert ours.has_attr("step") and ours.get_attr("get_wrapper_attr", 0)[0]("gravity") == 9.8  # a method is not called
+    ours.step_async(np.array([0, 0]))
+    assert ours.seed(3) == theirs.seed(3) and (ours.reset() == theirs.reset()).all()  # although a step was under way
     ours.close()
 
 

@@ -10,10 +10,11 @@ import pytest
 
 from ppomux import envs
 from ppomux.envs.remote import wire
+from ppomux.envs.remote.driver import RemoteDriver
 from ppomux.net import pool
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame
-from tests.helpers import COUNTER, alive, free_port, served, tampering_proxy, wait_for
+from tests.helpers import COUNTER, alive, free_port, served, tampering_proxy, time_out, wait_for
 
 TAMPERINGS = {
     "hang-up": lambda answer: None,
@@ -39,11 +40,12 @@ def test_a_bad_answer_cuts_one_episode(kind, fast_server, caplog):
     actions = np.zeros((2, 23))
     with (
         tampering_proxy(fast_server, tamper) as proxy,
-        envs.make("T1Stand-v0", 2, connect=f"{fast_server},{proxy}", step_timeout=3) as env,
+        envs.make("T1Stand-v0", 2, connect=f"{fast_server},{proxy}", step_timeout=100) as env,
     ):
         env.reset(seed=0)
         before = env.step(actions)[0]
         armed.append(kind)
+        time_out(env, [1], when=lambda: kind == "silence")
         obs, rewards, terminated, truncated, info = env.step(actions)
         assert info["fault"].tolist() == truncated.tolist() == [False, True] and not terminated.any()
         assert (obs[1] == before[1]).all() and rewards[1] == 0 and rewards[0] > 1
@@ -55,18 +57,20 @@ def test_a_bad_answer_cuts_one_episode(kind, fast_server, caplog):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_frozen_server_is_replaced_with_its_children(number):
     kwargs = {"length": 1000, "child": True}
-    with envs.make(COUNTER, 4, env_kwargs=kwargs, envs_per_server=2, step_timeout=3) as env:
+    with envs.make(COUNTER, 4, env_kwargs=kwargs, envs_per_server=2) as env:
         children = env.reset()[1]["child"].tolist()
         old, actions = env.server_pids, np.zeros((4, 1))
         os.kill(old[0], number)
+        time_out(env, [0], when=lambda: number == signal.SIGSTOP)
         assert env.step(actions)[4]["fault"].tolist() == [True, False, True, False]
         env.step(actions)
         assert env.step(actions)[0][:, 0].tolist() == [1, 3, 1, 3]
         assert env.server_pids[0] != old[0] and env.server_pids[1] == old[1]
-        wait_for(lambda: [alive(pid) for pid in (old[0], *children)] == [False, False, True, False, True], 5)
+        wait_for(lambda: [alive(pid) for pid in (old[0], *children)] == [False, False, True, False, True])
 
 
-def test_the_others_keep_stepping_while_one_is_frozen():
+def test_the_others_keep_stepping_while_one_is_frozen(monkeypatch):
+    monkeypatch.setattr(RemoteDriver, "stop_grace", 0)
     with envs.make(COUNTER, 2, env_kwargs={"length": 1000}, envs_per_server=1) as env:
         env.reset()
         os.kill(env.server_pids[0], signal.SIGSTOP)

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import gymnasium as gym
 import mujoco
 import numpy as np
 import pytest
@@ -91,6 +92,7 @@ def test_a_completed_route_is_truncated(fast_server):
         ({"targets": lambda *_: np.zeros((1, 12))}, r"targets gave shape \(1, 12\)"),
         ({"weights": {"alive": 1, "speed": 1}}, "no term 'speed'"),
         ({"reward": lambda _, total, __: total * np.inf}, "reward must give finite numbers"),
+        ({"action_space": gym.spaces.Dict(legs=gym.spaces.Box(-1, 1, (23,)))}, "action_space must be a Box of 23"),
         ({"kd": [1, 2]}, "kd must be one number or 23"),
     ],
 )
@@ -154,15 +156,22 @@ def test_a_task_in_a_file_named_like_one_of_ours_keeps_both_in_the_snapshot():
     )
 
 
-def test_a_stock_server_with_the_wrong_timing_is_named_and_either_team_will_do(caplog, monkeypatch):
+def test_a_stock_server_with_the_wrong_timing_is_refused_and_either_team_will_do(monkeypatch):
     monkeypatch.setattr(pool, "MAX_STRIKES", 1)
-    with stock_server("") as real_time, stock_server("--no-realtime --sequential") as sequential:
+    with (
+        stock_server("") as real_time,
+        stock_server("--no-realtime --sequential") as sequential,
+        stock_server() as good,
+    ):
         with monkeypatch.context() as patch:
             patch.setattr("ppomux.envs.robocup.codec.INIT", b"(init T1 others 1)")
-            package.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}").close()
-        with package.make("T1Stand-v0", connect=f"127.0.0.1:{sequential}") as env:
+            package.make("T1Stand-v0", connect=f"127.0.0.1:{good}").close()
+        with package.make("T1Stand-v0", connect=f"127.0.0.1:{good}") as env:
             env.reset()
             assert env._driver.exchange._sensors[0, 4] > 7 and env.step(STILL)[1][0] > 1.9
-        assert "--sequential" in caplog.text
-        with pytest.raises(package.ServerError, match="runs in real time"):
-            package.make("T1Stand-v0", connect=f"127.0.0.1:{real_time}")
+        for port, cause in ((sequential, "runs with --sequential"), (real_time, "runs in real time")):
+            with (
+                pytest.raises(package.PpomuxError, match=cause),
+                package.make("T1Stand-v0", connect=f"127.0.0.1:{port}") as env,
+            ):
+                env.reset()

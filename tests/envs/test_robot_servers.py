@@ -1,5 +1,5 @@
 import contextlib
-import time
+import select
 from pathlib import Path
 
 import mujoco
@@ -14,6 +14,7 @@ from ppomux.algos.ppo_continuous import Args
 from ppomux.algos.support.launch import parse
 from ppomux.envs.registry import robot_task
 from ppomux.envs.robocup import binary, codec
+from ppomux.envs.robocup.servers import official
 from ppomux.envs.robocup.servers.fast.physics import physics_for
 from ppomux.envs.robocup.tasks.walk import Walk
 from ppomux.net.framing import frame
@@ -36,15 +37,21 @@ def test_fast_and_stock_server_agree_to_the_last_digit(fast_server):
     assert percepts[1][0, 4:6] == pytest.approx([-7, -2], abs=0.01) and np.ptp(percepts[1][:, 13:], axis=0).min() > 1
 
 
-def test_official_servers_wait_idle_through_a_pause_longer_than_their_limit():
-    with envs.make("T1Stand-v0", 2, server="official", log_dir="logs", step_timeout=5) as env:
+def test_official_servers_wait_idle_through_a_pause_of_any_length(monkeypatch):
+    limits = []  # the stock loop drops an agent after this long, by default 5 s
+    monkeypatch.setattr(official.SoccerSimServer, "_collect_actions", lambda *_, block, timeout: limits.append(timeout))
+    object.__new__(official.PatientServer)._collect_actions(["an agent"], block=True)
+    assert limits[0] > 1e6
+    with envs.make("T1Stand-v0", 2, server="official", log_dir="logs") as env:
         env.reset(seed=0)
         env.send(np.zeros((2, 23)))
-        time.sleep(6.5)  # the stock server drops an agent after 5 s, and our own deadline passes too
+        for link in env._pool.links:  # the answer is there, and our own deadline passes while we do not look
+            select.select([link.connection.sock], [], [])
+            link.deadline = 0
         env.recv(2)
         *_, truncated, _ = env.step(np.zeros((2, 23)))
         assert not truncated.any() and env.faults == 0
-        wait_for(lambda: all(psutil.Process(pid).status() == psutil.STATUS_SLEEPING for pid in env.server_pids), 5)
+        wait_for(lambda: all(psutil.Process(pid).status() == psutil.STATUS_SLEEPING for pid in env.server_pids))
     assert "joined the game" in Path("logs/server-1.log").read_text()
     assert [path.name for path in Path().iterdir()] == ["logs"]
 
@@ -58,15 +65,16 @@ def test_connecting_to_a_stock_server_that_has_only_just_started():
             envs.make("T1Stand-v0", 2, connect=f"127.0.0.1:{port}")
 
 
+RESET = binary.RESET + np.r_[np.ones(46), 0, 0, 0, 0, 1, np.zeros(23)].tobytes()
 ABUSE = {
     "garbage": frame(b"\xff\xfe(("),
     "NaN": frame(b"(he1 nan 0 10 1 0)"),
     "huge gain": frame(b"(he1 0 0 1e30 1 0)"),
     "binary NaN": frame(binary.STEP + np.full(69, np.nan).tobytes()),
     "short reset": frame(binary.RESET + bytes(400)),
-    "bad draft": frame(
-        binary.RESET + np.r_[np.ones(46), 0, 0, 0, 0, 1, np.zeros(23)].tobytes() + b'{"draft": {"rigid": []}}'
-    ),
+    "bad draft": frame(RESET + b'{"draft": {"rigid": []}}'),
+    "fractional substeps": frame(RESET + b'{"draft": {"substeps": 2.0, "rigid": [], "collide": []}}'),
+    "deep model": frame(RESET + b"[" * 50_000),
     "bad change": frame(binary.STEP + np.ones(69).tobytes() + b'{"angles": [1]}'),
     "oversized frame": b"\x7f\xff\xff\xff",
     "flood without reading": frame(b"(syn)") * 20_000,
@@ -163,11 +171,16 @@ def test_a_draft_is_refused_where_it_would_be_wrong(fast_server):
     class Plain(Walk):
         draft_physics = None
 
-    for task in (Waving, Plain):
+    class Twisted(Walk):
+        def change_scene(self, ids, percept):
+            return {env: ppomux.Change(angles=self.nominal_pose + np.eye(23)[2]) for env in ids}
+
+    for task in (Waving, Plain, Twisted):
         envs.register_task(f"{task.__name__}-v0", task)
     with tampering_proxy(fast_server, frame) as text_only:
         for env_id, where, cause in [
             ("Waving-v0", {"connect": fast_server}, "moves a joint that its draft holds rigid"),
+            ("Twisted-v0", {"connect": fast_server}, "moves a joint that the task's draft holds rigid"),
             ("Plain-v0", {}, "says what it can do without"),
             ("T1Walk-v0", {"connect": text_only}, "needs the fast server"),
             ("T1Walk-v0", {"server": "official"}, "needs the fast server"),

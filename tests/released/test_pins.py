@@ -63,8 +63,9 @@ def test_the_shipped_export_gives_the_released_actions():
 
 
 @pytest.mark.parametrize("name", ["continuous", "hybrid", "recurrent"])
-def test_a_format_2_checkpoint_gives_the_actions_that_it_gave_when_written(name):
-    folder = ROOT / "tests/fixtures/format-2" / name
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_checkpoint_gives_the_actions_that_it_gave_when_written(version, name):
+    folder = ROOT / f"tests/fixtures/format-{version}" / name
     assert actions_along_a_ramp(folder) == pytest.approx(np.load(folder.with_suffix(".npy")), abs=1e-5)
 
 

@@ -1,5 +1,7 @@
 """What users wrote against release 0.2: a program, and changed copies of the algorithm files with their runs."""
 
+import importlib.util
+import json
 import shutil
 import subprocess
 import sys
@@ -42,3 +44,18 @@ def test_a_changed_copy_runs_as_a_script_with_its_own_flag_and_a_robots_defaults
     saved = torch.load("run/last.pt")
     assert (saved["args"]["calm_coef"], saved["args"]["gamma"]) == (0.5, package.Walk.defaults["gamma"])
     assert saved["description"]["wiring"]["scale_actions"] is False
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".onnx"])
+def test_a_file_that_names_the_old_top_level_envs_opens(suffix, ppomux):
+    assert json.loads(ppomux(f"eval {COPIES}/old-names{suffix} --episodes 1 --json"))["env_id"] == "T1Stand-v0"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("opensim"), reason="needs OpenSim")
+def test_a_checkpoint_that_names_a_wrapper_in_its_old_place_opens(ppomux):
+    assert "mean length    1.0" in ppomux(f"eval {COPIES}/stride.pt --episodes 1 --eval-max-steps 1")
+
+
+@pytest.mark.parametrize("name", ["hybrid", "recurrent"])
+def test_a_released_export_plays(name, ppomux):
+    assert json.loads(ppomux(f"eval {COPIES}/{name}.onnx --episodes 1 --json"))["mean_length"] > 1

@@ -12,7 +12,7 @@ import ppomux as package
 from ppomux.algos import ppo_continuous
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
-from tests.helpers import SMALL, alive, free_port, running, wait_for
+from tests.helpers import SMALL, alive, free_port, running, time_out, wait_for
 from tests.unity.game import ECHO
 
 
@@ -65,10 +65,11 @@ def test_regular_agents_lose_only_their_resets(game):
 
 @pytest.mark.parametrize("how", ["crash", "freeze"])
 def test_a_game_that_fails_is_restarted(game, how):
-    with make(game, 3, f"--agents 3 --ledger --actions continuous --fail {how}", step_timeout=3) as envs:
+    with make(game, 3, f"--agents 3 --ledger --actions continuous --fail {how}") as envs:
         (first,), collected = games_of(envs), rollouts(envs, 3, 16)
         next(collected)
         Path("fail").touch()
+        time_out(envs, range(3), when=lambda: how == "freeze" and not Path("fail").exists())
         assert [rollout.valid.sum() > 30 for rollout in collected] == [True, True]
         assert envs.faults == 3 and len(games_of(envs)) == 1 and not alive(first)
 
@@ -107,7 +108,8 @@ def test_side_channels_objectives_and_a_late_behaviour(game):
         ("path=game args=--version=2.0.0", "version 2.0.0"),
         ("path=game args=--agents=1 behavior=Arean", "Arean: it has Arena"),
         ("path=game args=--bystanders=3", "Arena, Bystander: choose"),
-        ("path=game args=--nonsense", "ended with status 2"),
+        ("path=game time_scale=0.5", "time_scale"),
+        ("path=game args=--local --step-timeout 0.5", "Behavior Type is Default, with a DecisionRequester"),
         ("path=game side_channels=os:getcwd", "not a subclass"),
     ],
 )
@@ -115,6 +117,32 @@ def test_mistakes_get_one_line(game, refusal, arguments, cause):
     game.rename("game")
     Path("notes.txt").touch()
     assert cause in refusal(f"train-hybrid --env-id Unity-v0 --env-kwargs {arguments}")
+
+
+def test_the_games_own_log_explains_why_it_ended(game):
+    with pytest.raises(package.ServerError, match=r"(?s)Failed to initialize the graphics.*ended with status"):
+        package.make("Unity-v0", env_kwargs={"path": game, "args": "--headless-host", "graphics": True})
+
+
+@pytest.mark.parametrize(
+    ("args", "graphics"),
+    [
+        ("--camera png --fragile-camera", True),
+        ("--camera png", True),
+        ("--grid Cells --headless-host", False),
+        ("--grid GridSensor --empty-grid --headless-host", False),
+    ],
+)
+def test_graphics_are_turned_on_for_a_camera_alone_and_in_a_small_window(game, args, graphics):
+    with make(game, 1, f"--agents 1 {args}") as envs:
+        envs.reset()
+        assert ("-nographics" not in games_of(envs)[0].cmdline()) == graphics
+        assert np.ravel(envs.step(envs.action_space.sample())[4]["stat_last_window_width"][0]) == 84
+
+
+def test_a_game_that_can_copy_its_area_is_asked_for_enough_of_them(game):
+    with make(game, 6, "--agents 2 --replicator --ledger --actions continuous", envs_per_server=6) as envs:
+        assert len(games_of(envs)) == 1 and next(rollouts(envs, 1, 8)).valid.any(0).all()
 
 
 def test_a_game_is_not_served(refusal):
@@ -129,8 +157,8 @@ def test_the_export_for_unity_acts_like_the_policy(game, ppomux, command, args):
     game.rename("game")
     arguments = f'{{"path":"game","args":["{args}","--agents=2","--short=5"]}}'
     ppomux(f"{command} --env-id Unity-v0 --env-kwargs {arguments} {SMALL} --total-timesteps 64 --run-dir run")
-    assert "3 episodes" in ppomux("eval run --episodes 3")
-    ppomux("export run --unity --out model.onnx")
+    assert "3 episodes" in ppomux("eval run --episodes 3 --num-envs 2 --env-kwargs path=game")
+    assert "ML-Agents 3.0 or later" in ppomux("export run --unity --out model.onnx")
     model, policy = onnxruntime.InferenceSession("model.onnx"), package.load("run")
     names, inputs = [output.name for output in model.get_outputs()], [given.name for given in model.get_inputs()]
     memory = None

@@ -19,7 +19,7 @@ POSE = np.array([0, 0, 0, 1.4, 0, -0.4, 0, -1.4, 0, 0.4, 0, -0.4, 0, 0, 0.8, -0.
 
 
 class BaseWalkController(WalkController):
-    """Of our walk it keeps only the measuring of the robot's speeds, which the reward needs."""
+    """It keeps from our walk only the measuring of the robot's speeds, which the reward needs."""
 
     state_widths = WalkController.state_widths._replace(action=JOINTS)
     observation: ClassVar = {  # nothing is mirrored here

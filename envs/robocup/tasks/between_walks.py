@@ -63,7 +63,7 @@ class BetweenWalks(Skill[State]):
         super().__init__(num_envs)
         self.walker = Walker(num_envs, SHIPPED_WALK if walk is None else Path(str(walk)))
         self.stage, self.stage_began = np.zeros((2, num_envs), int)
-        self.starts: list[tuple[Change, np.ndarray]] = []  # with the targets of the next two cycles
+        self.starts: list[tuple[Change, np.ndarray]] = []  # real hand-overs, each with the next two cycles' targets
         self.from_memory = np.zeros(num_envs, bool)
         self._positions, self.velocity = np.zeros((2, num_envs, 3))
         self._sent, self._planned = np.zeros((2, num_envs, JOINTS))  # targets: the last ones, and the walker's next

@@ -26,7 +26,7 @@ STANDING = MatchWalkController.nominal_pose[LEFT]
 
 # A motion is POSES rows of a pose and the cycles that it takes, each as a share of its range.
 POSES = 4
-LOW = np.array([-3.31, -1.74, -2.27, -2.44, *leg(-1.8, -0.2, -1, 0, -0.87, -0.44), 11])  # any quicker is brittle
+LOW = np.array([-3.31, -1.74, -2.27, -2.44, *leg(-1.8, -0.2, -1, 0, -0.87, -0.44), 11])  # quicker moves are unreliable
 HIGH = np.array([1.22, 1.57, 2.27, 0, *leg(1.57, 1.57, 1, 2.34, 0.35, 0.44), 21])
 _SPLIT = [-0.8, -1, 0, -0.8, *leg(-0.6, 1.1, 0.8, 2, -0.4, -0.2), 16]  # the legs spread, and folded under the body
 _SQUAT = [-1, -1.2, 0, -0.4, *leg(-1.1, 0.5, 0.5, 1.8, -0.7, -0.2), 16]
@@ -64,7 +64,7 @@ class GetUpController(Controller[Rising]):
     nominal_pose = MatchWalkController.nominal_pose
     kp = np.array([*[20.0] * 2, *[60] * 8, 150, *leg(250, 200, 100, 250, 200, 100) * 2])  # enough to stand still
     kd = np.array([*[1.0] * 2, *[1.5] * 8, 4, *leg(5, 5, 2, 5, 2.5, 1.5) * 2])
-    motions = FIRST_GUESS[None]  # for all robots, or for each
+    motions = FIRST_GUESS[None]  # one motion for all robots, or one for each
 
     def sense(self, state: Rising, percept: Percept, command: np.ndarray) -> Rising:
         up = (stands(percept) & (percept.gravity[:, 2] < -0.985) & (squares(percept.gyro) < 1))[:, None]
@@ -125,7 +125,7 @@ def balance(percept: Percept) -> dict[str, np.ndarray]:
     mass_to_feet = 0.82 * feet - (0, 0, 0.12)  # roughly
     depth = np.vecdot(mass_to_feet, percept.gravity)
     hip_pitch, hip_roll, hip_yaw, knee, ankle_pitch, ankle_roll = (percept.angles @ BOTH_SIDES.T / 2).T[4:]
-    x, y, z = percept.gravity.T  # and from here down the left leg into its foot
+    x, y, z = percept.gravity.T  # gravity is turned joint by joint into the left foot's frame
     z, x = turned(z, x, -hip_pitch)
     y, z = turned(y, z, -hip_roll)
     x, y = turned(x, y, -hip_yaw)
@@ -142,7 +142,7 @@ TRIALS = [
     share("stands within 3 s of coming to rest, and walks on for 3 s", 95, in_time),
     median("median time to stand", "seconds", "at most 2 s", " s", lambda seconds: seconds <= 2),
 ]
-PUSH, PUSH_STEPS = 2.5, 60  # m/s, and how often, until it falls
+PUSH, PUSH_STEPS = 2.5, 60  # a push of so many m/s comes every so many steps, until the robot falls
 WALK_ON_STEPS = 150
 GENERATIONS, POPULATION = 160, 30
 
@@ -248,7 +248,7 @@ class GetUp(BetweenWalks[Rising]):
         unsteady = 4 * squares(self.velocity[ids]) + 0.3 * squares(percept.gyro) + 10 * squares(percept.gravity[:, :2])
         unsteady += 2 * squares((percept.angles - self.nominal_pose)[:, LEGS])  # the walk cannot start from a straddle
         terms = balance(percept) | {"height": np.minimum(percept.height / 0.64, 1), "steady": up / (1 + unsteady)}
-        rising = progress[:, POSES - 1] >= 1  # only where the motion leads counts, and not how it gets there
+        rising = progress[:, POSES - 1] >= 1  # the reward begins at the last pose, so any way there will do
         terms = {name: term * rising for name, term in terms.items()}
         terms |= {"time": 1.0 * ~rising, "correction": squares(state.correction) / self.action_size}
         over = (stage == DURING) & (progress[:, -1] >= 1) & self.in_training

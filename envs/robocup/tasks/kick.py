@@ -20,9 +20,9 @@ from ppomux.envs.trials import Trials, median, share
 
 # Where the ball may lie, from the torso, and the aim: 20 × 20 cm before either foot, and ±20°.
 NEAREST, FARTHEST = np.array([0.45, -0.2, -np.radians(20)]), np.array([0.65, 0.2, np.radians(20)])
-STEPS = np.arange(-3, 3)  # by their numbers; the kick itself is step 0
+STEPS = np.arange(-3, 3)  # the steps are numbered so that the kick itself is step 0
 STEP_CYCLES, KICK_CYCLES = MatchWalkController.step_cycles, 18
-SWEET_SPOT = 0.32, 0.1  # of the ball when the left leg's swing begins, along the aim and to its left
+SWEET_SPOT = 0.32, 0.1  # where the ball should lie as the left leg swings: along the aim, and left of it
 EVEN = 100  # added before % 2, it keeps the number positive, where an exported graph's remainder agrees with NumPy's
 BEND = np.radians(8)  # at most, over a shot's whole length
 LONGEST_STEP = np.array([0.2, 0.08, 0.2])
@@ -44,7 +44,7 @@ class Kicking(NamedTuple):
     tick: Any  # cycles into the step
     right: Any  # 1 while the right leg swings
     shot: Any  # the ball's x and y and the direction to kick it in, on the field, from the first command
-    ahead: Any  # those three from the robot now, until the ball is kicked
+    ahead: Any  # the shot in the robot's present frame, until the ball is kicked
     position: Any
     velocity: Any  # forward, sideways, up
     action: Any
@@ -192,8 +192,8 @@ class Kick(BetweenWalks[Kicking]):
     def __init__(self, num_envs: int, walk: str | None = None) -> None:
         super().__init__(num_envs, walk)
         self._due = np.zeros(num_envs, int)  # the step at which the kick begins
-        self._setups = np.zeros((num_envs, 3))  # the ball and the aim that it is to have then
-        self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # by vision; truly, at the start and now
+        self._setups = np.zeros((num_envs, 3))  # the ball's place and the aim at that step
+        self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # as seen, at the start, now
         self._aims, self._best, self._speeds, self._action_change = np.zeros((4, num_envs))
         self._fell = np.zeros(num_envs, bool)
 

@@ -23,7 +23,7 @@ TRIM_RATE, MOST_TRIM = 0.02, np.array([0.25, 0.12, 0.2])
 JUMP, TWIST = 0.15, 0.6  # metres and radians in one cycle, which only a beam or a referee can do
 LEFT_KNEE, RIGHT_KNEE = LEGS.start + 3, LEGS.start + 9
 KNEE_DELAY = 2.0  # cycles from a command to the knee's motion
-SOLES_TO_TORSO = 0.17  # metres: its height, less the ankles' depth below the hips, with a little air
+SOLES_TO_TORSO = 0.17  # metres to add to the ankles' depth below the hips for a torso that stands just clear
 
 MatchGait = namedtuple("MatchGait", [*Gait._fields, "trim"])  # type: ignore[misc]
 
@@ -47,7 +47,7 @@ class MatchWalkController(WalkController):
         return gait._replace(clock=clock, trim=trim)  # type: ignore[call-arg]
 
     def describe(self) -> dict[str, Any]:
-        return {}  # without "gait", so that no agent for v0 takes it for one of those
+        return {}  # an agent that reads v0's "gait" would drive this walk wrongly
 
 
 def feasible(command: np.ndarray) -> np.ndarray:
@@ -102,7 +102,7 @@ class MatchWalk(Walk):
     """A reset without options gives a training episode, with all that can happen. With options, only what they name."""
 
     controller_class = MatchWalkController
-    draft_physics = replace(DRAFT, substeps=3)  # its steps are quicker
+    draft_physics = replace(DRAFT, substeps=3)  # its quick steps need finer physics
     eval_trials = Trials("walk", TRIALS, options=WALK_TRIALS.options)
     defaults: ClassVar = Walk.defaults | {
         "total_timesteps": 8_000_000,
@@ -140,7 +140,7 @@ class MatchWalk(Walk):
     def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
         asked = self.command[ids, 0]
         terms, fell = super().advance(ids, percept)
-        terms["off_pace"] = np.abs(self.mean_velocity[ids, 0] - asked)  # it still pulls where "forward" has faded
+        terms["off_pace"] = np.abs(self.mean_velocity[ids, 0] - asked)  # unlike "forward", it counts at any error
         return terms, fell
 
     def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:

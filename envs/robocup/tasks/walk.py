@@ -17,11 +17,11 @@ from ppomux.envs.trials import Trials
 
 COMMAND_STEPS = 150  # between two random commands
 MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of the trials
-ZERO_CHANCE = (0.25, 0.4, 0.4)  # of each part of a random command, so that pure ones get practice
+ZERO_CHANCE = (0.25, 0.4, 0.4)  # that a part of a random command is 0, so that pure commands get practice
 # Uniform commands leave it stuck near 1 m/s, and slow to turn. So once it can walk, it practises its range's ends.
-PRACTICE_FROM = 0.3  # of the training
+PRACTICE_FROM = 0.3  # the share of the training after which that practice begins
 PRACTICE = [(1.35, 1.6)] * 3 + [(-0.6, -0.3)]  # m/s
-SPIN_SHARE, SPIN = 0.2, (0.6, 1.0)  # of the practice, and rad/s on the spot
+SPIN_SHARE, SPIN = 0.2, (0.6, 1.0)  # the share of the practice that turns on the spot, and its rad/s
 
 TOLERANCE = np.array([0.5, 0.25, 0.6])  # the error in each speed at which its reward has fallen to 1/e
 TORSO_HEIGHT = 0.65  # metres

@@ -58,7 +58,9 @@ class Physics:
         self._values[TORSO_VALUES::2][list(rigid)] = list(rigid.values())
         self._sensed = np.r_[0:TORSO_VALUES, (TORSO_VALUES + 2 * self.moving[:, None] + (0, 1)).ravel()]
         self._to_digits = _SCALE / WIRE_TO_SI
-        self.stored: list[tuple[bytes, np.ndarray]] = []  # a reset's cycles: what each was told, and the state after it
+        self.stored: list[
+            tuple[bytes, np.ndarray]
+        ] = []  # for each cycle of a reset: its commands, and the state after it
 
     def load(self, state: np.ndarray, gains: bytes, build: Build) -> None:
         """Give a world its turn. Gains and masses live in the model, and are mostly there already."""

@@ -29,7 +29,7 @@ class World:
         self.pose, self._ball_pose = np.split(poses, [len(physics.standing)])
         self.motion, self._ball_motion = np.split(motions, [len(physics.standing) - 1])
         self._build, self._looks = staging.BuildSetter.STOCK, False
-        self.time[0] = 1.0  # not 0, or a reset of the clock would not show
+        self.time[0] = 1.0  # MuJoCo sets the time to 0 when it gives up, which must be noticeable
         self._motors = np.tile([0.0, 0.0, 1.0, 1.0, 0.0], (JOINTS, 1))  # angle°, speed°, kp, kd, torque
         self.apply(Commands(SPAWN, {}))
         physics.load(self._state, self.gains, self._build)
@@ -123,7 +123,7 @@ class World:
     def _beam(self, place: list[float]) -> None:
         self.pose[:] = self.physics.standing
         self.pose[:2] = 0
-        self.motion[:] = self._warm_start[:] = 0  # the latter so that an episode does not depend on the one before
+        self.motion[:] = self._warm_start[:] = 0  # an old warm start would tie this episode to the last one
         self._move(place)
 
     def _move(self, place: list[float]) -> None:
