@@ -244,9 +244,7 @@ def test_dicts_flatten_alike_in_any_order():
 
 
 def test_it_learns_to_balance_a_pole(tmp_path):
-    train(
-        "--env-id InvertedPendulum-v5 --total-timesteps 20480 --num-envs 16 --num-steps 64 --lockstep --eval-interval 0 --run-dir run"
-    )
+    train("--env-id InvertedPendulum-v5 --total-timesteps 20480 --lockstep --eval-interval 0 --run-dir run")
     assert read_curves(tmp_path / "run")["charts/return_last_100"][-1].value > 60  # a random policy gets 6
 
 

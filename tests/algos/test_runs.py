@@ -234,7 +234,7 @@ def test_a_full_disk_is_named_before_any_server_starts(monkeypatch, refusal):
 
     monkeypatch.setattr(os, "fsync", full)
     monkeypatch.setattr("ppomux.envs.recipe.make", None)
-    assert "cannot write into run: No space left" in refusal(f"train {TOY} --run-dir run") and not RUN.exists()
+    assert "cannot write run/args.json: No space left" in refusal(f"train {TOY} --run-dir run") and not RUN.exists()
 
 
 @pytest.mark.parametrize("flags", ["--num-steps 1e13", "--hidden 1e13"])

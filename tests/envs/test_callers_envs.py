@@ -69,14 +69,15 @@ def test_an_env_with_training_progress_is_told_it_in_training_after_a_resume_and
 
 
 def test_a_robot_task_is_the_training_task_unless_told_otherwise(fast_server):
-    starts = []
-    with package.make("T1Walk-v1", connect=fast_server) as envs, gym.make("T1Walk-v1", connect=fast_server) as env:
-        for progress in (0.999, 1):
+    def commands(env, seed):
+        env.reset(seed=seed)
+        return np.ravel([env.step(np.zeros(env.action_space.shape))[0] for _ in range(30)]).tolist()
+
+    with package.make("T1Walk-v0", connect=fast_server) as envs, gym.make("T1Walk-v0", connect=fast_server) as env:
+        untold = [commands(env, seed) for seed in range(6)]
+        for progress in (0.999, 1):  # only training practises the fastest commands
             envs.set_progress(progress)
-            envs.reset(seed=3)
-            starts.append([envs.step(np.zeros((1, 12)))[0][0] for _ in range(9)])
-        env.reset(seed=3)
-        assert np.array_equal([env.step(np.zeros(12))[0] for _ in range(9)], starts[0]) and not np.array_equal(*starts)
+            assert ([commands(envs, seed) for seed in range(6)] == untold) == (progress < 1)
 
 
 def test_a_dict_with_whole_numbers_as_keys_trains_and_loads():

@@ -92,7 +92,10 @@ def test_a_completed_route_is_truncated(fast_server):
         ({"targets": lambda *_: np.zeros((1, 12))}, r"targets gave shape \(1, 12\)"),
         ({"weights": {"alive": 1, "speed": 1}}, "no term 'speed'"),
         ({"reward": lambda _, total, __: total * np.inf}, "reward must give finite numbers"),
-        ({"action_space": gym.spaces.Dict(legs=gym.spaces.Box(-1, 1, (23,)))}, "action_space must be a Box of 23"),
+        (
+            {"action_space": property(lambda _: gym.spaces.Discrete(2), lambda *_: None)},
+            "action_space must be a Box of 23",
+        ),
         ({"kd": [1, 2]}, "kd must be one number or 23"),
     ],
 )

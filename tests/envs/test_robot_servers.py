@@ -188,6 +188,7 @@ def test_a_draft_is_refused_where_it_would_be_wrong(fast_server):
         ]:
             with pytest.raises(envs.PpomuxError, match=cause), envs.make(env_id, physics="draft", **where) as env:
                 env.reset()
-                env.step(np.zeros((1, 12)))
+                for _ in range(2):
+                    env.step(np.zeros((1, 12)))
     chosen = [parse(Args, flags.split()).physics for flags in ("", "--server official", "--env-id Waving-v0")]
     assert chosen == ["draft", "exact", "exact"]
