@@ -213,10 +213,10 @@ class Agent(nn.Module):
 
 
 class Rollout:
-    """T steps of N envs. Row t holds an observation, the action taken on it, and what came of that action.
+    """Up to T steps of N envs. Row t holds an observation, the action taken on it, and what came of that action.
 
     The step after an episode's end only resets the env, and a step that a server's fault cut short has no outcome.
-    Such rows are not `valid`, and nothing learns from them.
+    Such rows are not `valid`, and nothing learns from them. Nor are those that an env did not reach.
     """
 
     def __init__(self, steps: int, agent: Agent, obs: Any, info: dict[str, Any]) -> None:
@@ -228,20 +228,25 @@ class Rollout:
         self.rewards = np.zeros(shape)
         self.terminated = np.zeros(shape, bool)
         self.valid = np.zeros(shape, bool)
-        # These two carry over from one rollout to the next.
-        self.ended = np.zeros(len(obs), bool)
+        # These carry over from one rollout to the next.
+        self.cursor = np.zeros(len(obs), np.int64)  # each env's next row
+        self.ended = np.zeros(len(obs), bool) | info.get("waiting", False)
         self.running_return = np.zeros(len(obs))
+
+    def restart(self) -> None:
+        """Each env goes on from its last observation. An agent that waits for its turn keeps its action too."""
+        for buffer in (self.obs, self.critic_inputs, self.actions):
+            buffer[0] = buffer[self.cursor.clip(max=len(buffer) - 1), np.arange(len(self.cursor))]
+        self.cursor[:] = self.valid[:] = False
 
 
 @torch.inference_mode()
 def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Episodes, lockstep: bool) -> None:
-    """Fill the rollout, acting for whichever envs are ready. Each gives exactly T rows, so fast ones count no more."""
+    """Fill the rollout, acting for whichever envs are ready. Each gives at most T rows, so fast ones count no more."""
+    rollout.restart()
     steps, num_envs = rollout.valid.shape
-    device = agent.log_std.device
-    rollout.obs[0], rollout.critic_inputs[0] = rollout.obs[steps], rollout.critic_inputs[steps]
-    cursor = np.zeros(num_envs, np.int64)  # each env's next row
-    ids = np.arange(num_envs)
-    while cursor.min() < steps:
+    device, cursor, ids = agent.log_std.device, rollout.cursor, envs.idle
+    while True:
         ids = ids[cursor[ids] < steps]
         if len(ids):
             row = cursor[ids]
@@ -250,7 +255,9 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
             envs.send(agent.actions.for_env(agent.bounds(actions).cpu().numpy()), ids)
 
         # A moment's patience gathers more envs, and one large forward pass is cheaper than many small ones.
-        obs, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if lockstep else GATHER)
+        if not envs.wait(num_envs, patience=None if lockstep else GATHER):
+            return  # every env is full, or shares a world with one that is
+        obs, rewards, terminated, truncated, info = envs.recv()
         ids = info["env_id"]
         row = cursor[ids]
         valid = ~(rollout.ended[ids] | info.get("fault", False))

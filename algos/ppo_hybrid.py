@@ -338,33 +338,37 @@ class RowView:
 
 
 class Rollout:
-    """T steps of N envs. Row t holds the agent's inputs, the action taken on them, and what came of that action.
+    """Up to T steps of N envs. Row t holds the agent's inputs, the action taken on them, and what came of that action.
 
     The step after an episode's end only resets the env, and a step that a server's fault cut short has no outcome.
-    Such rows are not `valid`, and nothing learns from them.
+    Such rows are not `valid`, and nothing learns from them. Nor are those that an env did not reach.
     """
 
-    def __init__(self, steps: int, first_inputs: dict[str, np.ndarray], action_size: int) -> None:
+    def __init__(self, steps: int, first_inputs: dict[str, np.ndarray], action_size: int, waiting: Any = False) -> None:
         shape = (steps, len(first_inputs["obs"]))
         self.inputs = {name: np.repeat(rows[None], steps + 1, axis=0) for name, rows in first_inputs.items()}
         self.actions = np.zeros((*shape, action_size), np.float32)
         self.rewards, self.result_reward, self.time_left = np.zeros((3, *shape))
         self.terminated, self.valid = np.zeros((2, *shape), bool)
-        # These two carry over from one rollout to the next.
-        self.ended = np.zeros(shape[1], bool)
+        # These carry over from one rollout to the next.
+        self.cursor = np.zeros(shape[1], np.int64)  # each env's next row
+        self.ended = np.zeros(shape[1], bool) | waiting
         self.running_return = np.zeros(shape[1])
+
+    def restart(self) -> None:
+        """Each env goes on from its last observation. An agent that waits for its turn keeps its action too."""
+        for buffer in (*self.inputs.values(), self.actions):
+            buffer[0] = buffer[self.cursor.clip(max=len(buffer) - 1), np.arange(len(self.cursor))]
+        self.cursor[:] = self.valid[:] = False
 
 
 @torch.inference_mode()
 def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Episodes, args: Args) -> None:
-    """Fill the rollout, acting for whichever envs are ready. Each gives exactly T rows, so fast ones count no more."""
+    """Fill the rollout, acting for whichever envs are ready. Each gives at most T rows, so fast ones count no more."""
+    rollout.restart()
     steps, num_envs = rollout.valid.shape
-    device = agent.bounds.low.device
-    for buffer in rollout.inputs.values():
-        buffer[0] = buffer[steps]
-    cursor = np.zeros(num_envs, np.int64)  # each env's next row
-    ids = np.arange(num_envs)
-    while cursor.min() < steps:
+    device, cursor, ids = agent.bounds.low.device, rollout.cursor, envs.idle
+    while True:
         ids = ids[cursor[ids] < steps]
         if len(ids):
             row = cursor[ids]
@@ -373,7 +377,9 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
             rollout.actions[row, ids] = actions.cpu().numpy()  # as sampled: only the env gets them scaled and clipped
             envs.send(agent.actions.for_env(agent.bounds(actions).cpu().numpy()), ids)
 
-        obs, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if args.lockstep else GATHER)
+        if not envs.wait(num_envs, patience=None if args.lockstep else GATHER):
+            return  # every env is full, or shares a world with one that is
+        obs, rewards, terminated, truncated, info = envs.recv()
         ids = info["env_id"]
         row = cursor[ids]
         for name, rows in agent.training_inputs(obs, info).items():
@@ -616,7 +622,9 @@ def main(args: Args) -> Result:
         # Adam skips parameters without a gradient, so one expert's update leaves the others exactly as they are.
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         obs, info = run.begin(agent, optimizer)  # loads --resume or --init-from
-        rollout = Rollout(args.num_steps, agent.training_inputs(obs, info), agent.actions.size)
+        rollout = Rollout(
+            args.num_steps, agent.training_inputs(obs, info), agent.actions.size, info.get("waiting", False)
+        )
 
         while run.unfinished():
             with run.collecting():

@@ -279,10 +279,11 @@ class Agent(nn.Module):
 
 
 class Rollout:
-    """T steps of N envs. Row t holds the agent's inputs and state, the action taken on them, and what came of it.
+    """Up to T steps of N envs. Row t holds the agent's inputs and state, the action taken, and what came of it.
 
     The step after an episode's end only resets the env, and a step that a server's fault cut short has no outcome.
     Such rows are not `valid`: nothing learns from them, and the row after one starts with an empty memory.
+    The rows that an env did not reach are not valid either.
     """
 
     def __init__(self, steps: int, agent: Agent, obs: Any, info: dict[str, Any]) -> None:
@@ -293,22 +294,27 @@ class Rollout:
         self.actions = np.zeros((*shape, agent.actions.size), np.float32)
         self.rewards = np.zeros(shape)
         self.terminated, self.valid = np.zeros((2, *shape), bool)
-        # These three carry over from one rollout to the next.
-        self.ended = np.zeros(shape[1], bool)
+        # These carry over from one rollout to the next.
+        self.cursor = np.zeros(shape[1], np.int64)  # each env's next row
+        self.ended = np.zeros(shape[1], bool) | info.get("waiting", False)
+        self.memory = first["state"]  # the actor's, after its last action
         self.running_return = np.zeros(shape[1])
         self.critic_state = agent.initial_state(shape[1])
+
+    def restart(self) -> None:
+        """Each env goes on from its last observation. An agent that waits for its turn keeps its action too."""
+        for buffer in (*self.inputs.values(), self.actions):
+            buffer[0] = buffer[self.cursor.clip(max=len(buffer) - 1), np.arange(len(self.cursor))]
+        self.cursor[:] = self.valid[:] = False
 
 
 @torch.inference_mode()
 def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Episodes, lockstep: bool) -> None:
-    """Fill the rollout, acting for whichever envs are ready. Each gives exactly T rows, so fast ones count no more."""
+    """Fill the rollout, acting for whichever envs are ready. Each gives at most T rows, so fast ones count no more."""
+    rollout.restart()
     steps, num_envs = rollout.valid.shape
-    device, inputs = agent.log_std.device, rollout.inputs
-    for buffer in inputs.values():
-        buffer[0] = buffer[steps]
-    cursor = np.zeros(num_envs, np.int64)  # each env's next row
-    ids = np.arange(num_envs)
-    while cursor.min() < steps:
+    device, inputs, cursor, ids = agent.log_std.device, rollout.inputs, rollout.cursor, envs.idle
+    while True:
         ids = ids[cursor[ids] < steps]
         if len(ids):
             row = cursor[ids]
@@ -316,10 +322,12 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
                 torch.from_numpy(inputs[x][row, ids]).to(device) for x in ("obs", "action_mask", "state")
             )
             actions, state = agent.act(obs, mask, state, noisy=True)
-            rollout.actions[row, ids], inputs["state"][row + 1, ids] = actions.cpu().numpy(), state.cpu().numpy()
+            rollout.actions[row, ids], rollout.memory[ids] = actions.cpu().numpy(), state.cpu().numpy()
             envs.send(agent.actions.for_env(agent.bounds(actions).cpu().numpy()), ids)
 
-        observations, rewards, terminated, truncated, info = envs.recv(num_envs, patience=None if lockstep else GATHER)
+        if not envs.wait(num_envs, patience=None if lockstep else GATHER):
+            return  # every env is full, or shares a world with one that is
+        observations, rewards, terminated, truncated, info = envs.recv()
         ids = info["env_id"]
         row = cursor[ids]
         for name, rows in agent.training_inputs(observations, info).items():
@@ -327,7 +335,7 @@ def collect(envs: SocketVectorEnv, agent: Agent, rollout: Rollout, episodes: Epi
         rollout.rewards[row, ids] = rewards
         rollout.terminated[row, ids] = terminated
         rollout.valid[row, ids] = valid = ~(rollout.ended[ids] | info.get("fault", False))
-        inputs["state"][row[~valid] + 1, ids[~valid]] = 0
+        inputs["state"][row + 1, ids] = rollout.memory[ids] * valid[:, None]
         rollout.ended[ids] = ended = terminated | truncated
         cursor[ids] = row + 1
         episodes.record(ids, rewards, valid, ended, info)
@@ -404,7 +412,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
         values[t] = value[:, 0]
         if t < len(valid):
             critic_states[t + 1] = state * valid[t, :, None]
-    rollout.critic_state = critic_states[-1]
+    rollout.critic_state = critic_states[rollout.cursor, np.arange(len(rollout.cursor))]
     advantages = gae(rewards.float(), values, terminated, valid, args.gamma, args.gae_lambda)
     returns = values[:-1] + advantages
     if args.norm_adv:

@@ -24,10 +24,8 @@ class SB3VecEnv(VecEnv):
 
     def reset(self) -> Any:
         self.envs.settle()  # a step may be under way
-        for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
-            mask = np.arange(self.num_envs) == env
-            self.envs.async_reset(seed=[seed] * self.num_envs, options=options | {"reset_mask": mask})
-        observations, *_, info = self.envs.recv(self.num_envs)
+        self.envs.start(dict(enumerate(zip(self._seeds, self._options, strict=True))))
+        observations, *_, info = self.envs.recv_all()
         self.reset_infos = [row_of_info(info, env) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
@@ -37,7 +35,7 @@ class SB3VecEnv(VecEnv):
         self.envs.send(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, terminated, truncated, info = self.envs.recv(self.num_envs)
+        observations, rewards, terminated, truncated, info = self.envs.recv_all()
         ended = terminated | truncated
         infos = [row_of_info(info, env) for env in range(self.num_envs)]
         for env, its_info in enumerate(infos):

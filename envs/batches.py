@@ -1,6 +1,7 @@
 """Batches of a space's values: arrays, or tuples and dicts of them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -72,7 +73,7 @@ def assemble(space: gym.Space, parts: list[Any]) -> Any:
 
 
 def take(batch: Any, rows: np.ndarray | int) -> Any:
-    """The rows of a batch that a mask chooses, or one row."""
+    """The rows of a batch that a mask or an order chooses, or one row."""
     if isinstance(batch, dict):
         return {key: take(part, rows) for key, part in batch.items()}
     if isinstance(batch, tuple):
@@ -85,6 +86,44 @@ def take(batch: Any, rows: np.ndarray | int) -> Any:
 def row_of_info(info: dict[str, Any], row: int) -> dict[str, Any]:
     """One env's info, from a batch that has an array per key and, under `_key`, which envs have it."""
     return {key: column[row] for key, column in info.items() if f"_{key}" in info and info[f"_{key}"][row]}
+
+
+def merge_infos(parts: Sequence[tuple[Any, dict[str, np.ndarray]]], count: int) -> dict[str, Any]:
+    """One info in Gymnasium's form, from parts that each have some of its rows and a column for each of their keys.
+
+    A part may have masks of its own, under `_key`. Where shapes or kinds differ, a column holds objects.
+    """
+    info: dict[str, Any] = {}
+    for rows, columns in parts:
+        for key, column in columns.items():
+            if key[:1] == "_" and key[1:] in columns:
+                continue
+            if (whole := info.get(key)) is None:
+                whole = info[key] = np.full(
+                    (count, *column.shape[1:]), None if column.dtype == object else 0, column.dtype
+                )
+                info[f"_{key}"] = np.zeros(count, bool)
+            elif whole.shape[1:] != column.shape[1:] or object in (whole.dtype, column.dtype):
+                whole = info[key] = np.where(info[f"_{key}"], np.fromiter(whole, object), np.array(None))
+                column = np.fromiter(column, object)
+            elif whole.dtype != column.dtype:
+                whole = info[key] = whole.astype(np.result_type(whole, column))
+            whole[rows], info[f"_{key}"][rows] = column, columns.get(f"_{key}", True)
+    return info
+
+
+def same_step(results: tuple, observations: Any, reset_info: dict[str, Any]) -> tuple:
+    """A step's results in Gymnasium's same-step form, given what the reset of its ended envs has returned."""
+    last, rewards, terminated, truncated, info = results
+    ended = terminated | truncated
+    final = {key: column & ended if key[:1] == "_" else column for key, column in info.items()}
+    going = {key: column[~ended] for key, column in info.items()}
+    info = merge_infos(
+        [(~ended, going), (ended, {key: column[ended] for key, column in reset_info.items()})], len(ended)
+    )
+    info["final_obs"] = np.fromiter((take(last, n) if end else None for n, end in enumerate(ended)), object)
+    info |= {"_final_obs": ended, "final_info": final, "_final_info": ended.copy()}
+    return observations, rewards, terminated, truncated, info
 
 
 def one_line(space: gym.Space) -> str:

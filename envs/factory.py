@@ -14,8 +14,8 @@ from ppomux.envs.remote.driver import RemoteDriver
 from ppomux.envs.remote.maker import EnvMaker
 from ppomux.envs.robocup.driver import RobotDriver
 from ppomux.envs.robocup.task import Task
-from ppomux.envs.unity.driver import ENV_ID as UNITY
-from ppomux.envs.unity.vector import make_games
+from ppomux.envs.unity.launch import make_games
+from ppomux.envs.unity.settings import ENV_ID as UNITY
 from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError
 from ppomux.net.process import usable_cores
@@ -65,18 +65,18 @@ def make(
         raise PpomuxError(f"--action-repeat must be from 1 to 65535, got {action_repeat}")
     if connect is None:
         find_spec(env_id)
-    unusable = {f"--server {server}": server != "fast", "--physics draft": physics == "draft"}
+    unusable = {f"--server {server}": server not in ("fast", "native"), "--physics draft": physics == "draft"}
     unusable |= {"--reward-weights": reward_weights}
     _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
     if env_name(env_id) == UNITY:
         unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
-        _refuse(unusable | {"--connect": connect}, f"is not for {UNITY}")
+        _refuse(unusable | {"--connect": connect, "--server native": server == "native"}, f"is not for {UNITY}")
         return make_games(num_envs, env_kwargs, first_index, seed, options)
     driver = RemoteDriver(env_name(env_id), num_envs, action_repeat, None if connect else first_index, seed)
     if connect is None:
-        maker = EnvMaker(
-            env_id, env_kwargs | ({"render_mode": render_mode} if render_mode else {}), wrappers, env_index
-        )
+        env_kwargs |= {"render_mode": render_mode} if render_mode else {}
+        maker = EnvMaker(env_id, env_kwargs, wrappers, env_index, server == "native")
+        driver.seats_per_server = maker.seats_per_server
         return SocketVectorEnv(driver, num_envs, ["ppomux.envs.remote"], server_input=maker.packed(), **options)
     envs = SocketVectorEnv(driver, num_envs, [], **options)
     if env_kwargs or wrappers:
@@ -128,7 +128,7 @@ def _robots(
         if not options["connect"] and num_envs * OFFICIAL_SERVER_MEMORY > psutil.virtual_memory().total:
             raise PpomuxError(f"{num_envs} official servers need more memory than this machine has: use fewer envs")
     else:
-        raise PpomuxError(f"unknown server {server!r}: choose fast or official")
+        raise PpomuxError(f"--server {server} is not for a robot task: choose fast or official")
     if physics == "draft" and task.draft_physics and task.draft_physics.rigid and not options["envs_per_server"]:
         options["envs_per_server"] = _light_robots_per_server(num_envs)
     driver = RobotDriver(task, reward_weights, draft=physics == "draft", fast=server == "fast")

@@ -31,6 +31,13 @@ class Masks:
             raise PpomuxError(f"the action mask {_shown(mask)} leaves a choice without a legal option")
         return row
 
+    def flat_or_objection(self, mask: Any, *, ended: bool) -> np.ndarray | str:
+        """A server sends its objection in the mask's place, for the trainer to refuse. Other clients may not care."""
+        try:
+            return self.flat(mask, ended=ended)
+        except PpomuxError as error:
+            return str(error)
+
 
 def _options(space: gym.Space) -> list[int]:
     return [int(count) for leaf in leaves(space) if not isinstance(leaf, Box) for count in choices(leaf)[0]]

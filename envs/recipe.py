@@ -12,8 +12,8 @@ from msgspec import Meta
 
 from ppomux.envs.factory import make
 from ppomux.envs.literals import parse_pairs, parse_size
-from ppomux.envs.registry import env_name, find_spec, robot_task
-from ppomux.envs.unity.driver import ENV_ID as UNITY
+from ppomux.envs.registry import entry_point, env_name, robot_task
+from ppomux.envs.unity.settings import ENV_ID as UNITY
 from ppomux.envs.vector import SocketVectorEnv
 from ppomux.net.errors import PpomuxError
 
@@ -44,8 +44,8 @@ class Recipe:
     """draft leaves out what a robot task says it can do without; a run's evaluations are always exact"""
 
     # --- server
-    server: Literal["fast", "official"] = "fast"
-    """which server to start for a robot task"""
+    server: Literal["fast", "official", "native"] = "fast"
+    """official is for a robot task; native gives each server one vector env, made by the id's vector_entry_point"""
     connect: str | None = None
     """use servers that run already, such as host:3100-3119,host2:3100"""
     envs_per_server: _Count | None = None
@@ -110,8 +110,10 @@ def _for_another_env(env_id: str, settings: dict[str, Any]) -> dict[str, Any]:
     own = ("reward_weights", "server") if task else ("wrappers", "action_repeat", "env_index")
     fitting = ("env_kwargs", "envs_per_server", "step_timeout", "server_memory_limit", *own)
     kept = {name: settings[name] for name in fitting if settings.get(name) and settings[name] != getattr(Recipe, name)}
+    if kept.get("server") == "native":
+        del kept["server"]
     if "env_kwargs" in kept or "env_index" in kept:
-        entry: Any = task or find_spec(env_id).entry_point
+        entry: Any = task or entry_point(env_id)
         parameters = inspect.signature(load_env_creator(entry) if isinstance(entry, str) else entry).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             takes = {*parameters, "max_episode_steps", task and task.searched}

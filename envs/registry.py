@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from ppomux.envs.robocup.controller import Controller
 from ppomux.envs.robocup.task import Task
-from ppomux.net.errors import PpomuxError
+from ppomux.net.errors import PpomuxError, install_advice
 
 _DEFAULTS: dict[str, dict[str, Any]] = {}
 _TASKS: dict[str, type[Task]] = {}
@@ -83,6 +83,10 @@ def import_users_module(name: str) -> ModuleType:
 def find_spec(env_id: str) -> EnvSpec:
     """Look up `Name-v0`, `module:Name-v0` or `module:Class`. The module may lie in the working directory."""
     module, _, name = env_id.rpartition(":")
+    if module == "envpool":
+        if not importlib.util.find_spec("envpool"):
+            raise PpomuxError(f"{env_id} needs EnvPool: run {install_advice('envpool')}")
+        return EnvSpec(name, vector_entry_point="ppomux.envs.remote.native:EnvPool", kwargs={"task": name})
     found = _CLASSES.get(env_id)
     if module and not found:
         if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
@@ -93,6 +97,8 @@ def find_spec(env_id: str) -> EnvSpec:
             raise UnknownEnvError(f"unknown env {env_id}: there is no module named {error.name!r}") from None
     if isinstance(found, type) and issubclass(found, gym.Env):
         return EnvSpec(name, cast(Any, found))
+    if isinstance(found, type) and issubclass(found, gym.vector.VectorEnv):
+        return EnvSpec(name, vector_entry_point=cast(Any, found))
     if isinstance(found, type) and issubclass(found, Task) and _TASKS.get(name) is not found:
         gym.registry.pop(name, None)
         register_task(name, found)
@@ -111,6 +117,11 @@ def robot_task(env_id: str) -> type[Task] | None:
     return _TASKS.get(spec.kwargs["task"]) if spec.entry_point == _ROBOT_ENV else None
 
 
+def entry_point(env_id: str) -> Any:
+    spec = find_spec(env_id)
+    return spec.entry_point or spec.vector_entry_point
+
+
 def tuned_defaults(env_id: str) -> dict[str, Any]:
     robot_task(env_id)  # imports the module that registers it
     return dict(_DEFAULTS.get(env_name(env_id), {}))
@@ -120,7 +131,7 @@ def source_files(env_id: str) -> list[Path]:
     """The files that define an env, as far as they can be found without importing its simulator."""
     files: list[str | None] = [getattr(sys.modules.get(env_id.rpartition(":")[0]), "__file__", None)]
     with contextlib.suppress(UnknownEnvError, ImportError, OSError, TypeError, ValueError):
-        entry = find_spec(env_id).entry_point
+        entry = entry_point(env_id)
         if task := robot_task(env_id):
             classes = [*task.__mro__, *getattr(task, "controller_class", object).__mro__]
             for base in classes:

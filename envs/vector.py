@@ -1,11 +1,11 @@
-"""A Gymnasium vector env whose sub-envs are socket connections, all served by one thread."""
+"""A Gymnasium vector env whose sub-envs have seats on socket connections, all served by one thread."""
 
 import logging
 import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,46 +15,41 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ppomux.envs.batches import take
-from ppomux.envs.driver import Driver, Info, Results
+from ppomux.envs.batches import same_step, take
+from ppomux.envs.driver import PLAIN_START, Driver, Info, Results, Start
 from ppomux.envs.literals import parse_call, parse_pairs
+from ppomux.envs.seats import ALL, Rows, envs_at
 from ppomux.envs.values import plain
-from ppomux.net.address import Address, parse_addresses
+from ppomux.net.address import parse_addresses
 from ppomux.net.errors import PpomuxError, ProtocolError, ServerError
-from ppomux.net.mux import MAX_CONNECTIONS
-from ppomux.net.pool import TICK, Happened, Pool
+from ppomux.net.pool import TICK, Happened, Link, Pool
 from ppomux.net.process import ServerProcess, usable_cores
 
 logger = logging.getLogger("ppomux")
 RESET_PATIENCE = 3.0  # a reset may take this many times as long as a step
 
-
-class Phase:
-    """Where an env stands. Up to ENDED it waits for the caller; after that the caller waits for it.
-
-    These are plain ints because an enum's members are slow to look up, and every step looks up several.
-    """
-
-    NEW = 0  # never reset
-    RUNNING = 1  # takes an action
-    BROKEN = 2  # lost its server between two steps; the next step reports that
-    ENDED = 3  # the next step resets it
-    STEPPING = 4
-    RESETTING = 5
-    READY = 6  # `recv` will return it
+# Where an env stands. The values are chosen so that a whole batch moves on by arithmetic.
+RUNNING, ENDED, NEW = (
+    0,
+    1,
+    2,
+)  # it waits for the caller: for an action, for the step that resets it, or for a first reset
+STEPPING, RESETTING = 4, 5  # the caller waits for it
+STEPPED, STARTED, FAULTED = 6, 7, 8  # it is ready, and `recv` will return it
 
 
 class SocketVectorEnv(VectorEnv):
     """Steps simulators in server processes. Build one with `ppomux.make` or `gym.make_vec`.
 
     It has two faces: Gymnasium's `reset` and `step` wait for every env, while `async_reset`, `send` and `recv` work
-    with whichever are ready. In both, the step after an episode's end ignores its action and resets the env.
+    with whichever are ready. The step after an episode's end ignores its action and resets the env.
 
     A failing server costs only the episodes on it. Their step returns the last good observation, no reward,
     `truncated` and `info["fault"]`: that row is not a transition.
-    """
 
-    coupled = False  # whether its envs share worlds, so that one which is left idle holds others up
+    Envs that are `coupled` are agents of shared worlds. One that waits for its turn stays pending, and its next row is
+    the outcome of its last action, however long that takes.
+    """
 
     def __init__(
         self,
@@ -73,10 +68,13 @@ class SocketVectorEnv(VectorEnv):
     ) -> None:
         scratch = None if log_dir else Path(tempfile.mkdtemp(prefix="ppomux-"))
         try:
-            servers = _assign_servers(
-                num_envs, server_command, server_input, connect, envs_per_server, Path(log_dir or str(scratch))
-            )
-            self._pool = Pool(servers, driver, step_timeout or driver.timeout, server_memory_limit)
+            if connect is None:
+                logs = Path(log_dir or str(scratch))
+                links = _own_links(driver, num_envs, envs_per_server, server_command, server_input, logs)
+            else:
+                addresses = parse_addresses(connect)[:num_envs]
+                links = [Link(to, range(n, num_envs, len(addresses)), seated=False) for n, to in enumerate(addresses)]
+            self._pool = Pool(links, driver, step_timeout or driver.timeout, server_memory_limit)
         except BaseException:
             _release(None, driver, scratch)
             raise
@@ -84,11 +82,7 @@ class SocketVectorEnv(VectorEnv):
         self._driver = driver
         self._finalizer = weakref.finalize(self, _release, self._pool, driver, scratch)
         try:
-            for env, answer in self._pool.start():
-                try:
-                    driver.welcome(env, answer)
-                except ProtocolError as error:
-                    raise ProtocolError(f"the server of {self._pool.links[env]} {error}") from None
+            self._pool.start()
         except BaseException:
             self._finalizer()
             raise
@@ -97,8 +91,9 @@ class SocketVectorEnv(VectorEnv):
         self.render_mode = render_mode
         self.description = driver.description
         self.max_episode_steps = driver.max_episode_steps
+        self.coupled = driver.coupled
         self.metadata = {
-            "autoreset_mode": AutoresetMode.NEXT_STEP,
+            "autoreset_mode": AutoresetMode.SAME_STEP if driver.same_step else AutoresetMode.NEXT_STEP,
             "render_modes": ["rgb_array"],
             "render_fps": driver.description["render_fps"],
         }
@@ -106,17 +101,17 @@ class SocketVectorEnv(VectorEnv):
         self.single_action_space: gym.Space = driver.action_space
         self.observation_space = batch_space(driver.observation_space, num_envs)
         self.action_space = batch_space(driver.action_space, num_envs)
-        self.faults = 0  # connections lost so far
+        self.faults = 0  # envs that a fault has hit so far
 
-        self._phase = [Phase.NEW] * num_envs
-        self._joined = [True] * num_envs
-        self._reset_arguments: list[tuple[int | None, Info | None]] = [(None, None)] * num_envs
-        self._stepped = np.zeros(num_envs, bool)  # the ready result is a real transition
-        self._faulted = np.zeros(num_envs, bool)
-        self._ready: list[int] = []
-        self._pending = 0  # envs that the caller waits for, the ready ones included
-        self._lost_while_ready: set[int] = set()  # their result is good, but their episode cannot go on
-        self._asked: dict[int, bytes | None] = {}  # the answers to a request that is neither a step nor a reset
+        self._everyone = np.arange(num_envs)
+        self._link_numbers = np.zeros(num_envs, np.intp)
+        for number, link in enumerate(self._pool.links):
+            self._link_numbers[envs_at(link)] = number
+        self._phase = np.full(num_envs, NEW, np.int8)
+        self._pending = self._ready = 0  # how many envs the caller waits for, and how many of those are ready
+        self._starts: dict[int, Start] = {}  # of the resets under way, in case they must be asked for again
+        self._broken: set[int] = set()  # they lost their server between two steps, and the next step reports that
+        self._asked: dict[Link, list[bytes]] = {}  # the answers to requests that are neither steps nor resets
 
     @property
     def server_pids(self) -> list[int]:
@@ -127,25 +122,39 @@ class SocketVectorEnv(VectorEnv):
         """The time spent so far blocked on servers."""
         return self._pool.waited
 
+    @property
+    def idle(self) -> np.ndarray:
+        """The ids of the envs that are not pending, and so take a step."""
+        return (self._phase < STEPPING).nonzero()[0]
+
     def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        """Reset all envs, or those in `options["reset_mask"]`. An integer seed gives env i the seed `seed + i`."""
-        self._expect_idle("reset")
-        if Phase.NEW in self._phase and not np.all((options or {}).get("reset_mask", True)):
+        """Reset all envs, or those in `options["reset_mask"]`. An integer seed gives env i the seed `seed + i`.
+
+        Coupled envs that have yet to get their first turn are marked in `info["waiting"]`, and stay pending.
+        """
+        self._expect_quiet("reset")
+        everyone = np.all((options or {}).get("reset_mask", True))
+        if not everyone and NEW in self._phase:
             raise ResetNeeded("reset every env once before using reset_mask")
         self.async_reset(seed=seed, options=options)
-        self._wait(self.num_envs)
-        observations, _, _, _, info = self._hand_over(list(range(self.num_envs)))
-        return observations, info
+        self.wait(self.num_envs)
+        if not everyone:
+            self._expect_no_waiting("a reset of some envs")
+        waiting = self._phase == RESETTING
+        observations, _, _, _, info = self._hand_over(self._everyone)
+        return observations, info | ({"waiting": waiting, "_waiting": waiting.copy()} if waiting.any() else {})
 
     def step(self, actions: Any) -> Results:
-        self._expect_idle("step")
+        self._expect_quiet("step")
+        self._expect_no_waiting("step")
         self.send(actions)
-        self._wait(self.num_envs)
-        return self._hand_over(list(range(self.num_envs)))
+        results = self.recv_all()
+        if self._driver.same_step and (ended := results[2] | results[3]).any():
+            return same_step(results, *self.reset(options={"reset_mask": ended}))
+        return results
 
     def async_reset(self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None) -> None:
         """Start `reset`. `recv` returns each env when it is ready."""
-        self._expect_open()
         seeds = [int(seed) + i for i in range(self.num_envs)] if isinstance(seed, int | np.integer) else seed
         if seeds is not None and len(seeds) != self.num_envs:
             raise ValueError(f"expected {self.num_envs} seeds, got {len(seeds)}")
@@ -153,72 +162,104 @@ class SocketVectorEnv(VectorEnv):
         mask = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
         if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
             raise ValueError(f"reset_mask must be {self.num_envs} booleans, at least one of them true")
-        ids = np.flatnonzero(mask).tolist()
-        self._expect_free(ids, "async_reset")
-        for env in ids:
-            self._begin_reset(env, None if seeds is None else seeds[env], options or None)
-        self._pool.flush()
+        self.start({env: (None if seeds is None else seeds[env], options) for env in np.flatnonzero(mask).tolist()})
+
+    def start(self, starts: Mapping[int, Start]) -> None:
+        """Like `async_reset`, with a seed and options for each env that is to be reset."""
+        self._expect_open()
+        ids = np.array(sorted(starts), np.intp)
+        if self._ready or self._pool.busy():  # otherwise a pending env only waits for its turn, and can give that up
+            self._expect_free(ids, "async_reset")
+        self._request_resets(ids, starts)
+        self._pending += int(np.count_nonzero(self._phase[ids] < STEPPING))
+        self._phase[ids] = RESETTING
+        self._starts |= starts
+        self._broken -= starts.keys()
 
     def send(self, actions: Any, ids: Sequence[int] | np.ndarray | None = None) -> None:
         """Start a step in the envs `ids` (default: all), with one action for each."""
         self._expect_open()
-        chosen = np.arange(self.num_envs) if ids is None else np.asarray(ids, dtype=np.intp)
-        envs = chosen.tolist()
-        if not envs:
+        envs = self._everyone if ids is None else np.asarray(ids, np.intp)
+        if not len(envs):
             return
-        if min(envs) < 0 or max(envs) >= self.num_envs or len(set(envs)) < len(envs):
-            raise ValueError(f"env ids must be distinct and below {self.num_envs}, got {envs}")
-        phases = [self._phase[env] for env in envs]
-        if phases.count(Phase.RUNNING) < len(envs):
-            if Phase.NEW in phases:
+        if ids is not None and (envs[0] < 0 or envs[-1] >= self.num_envs or np.count_nonzero(envs[1:] <= envs[:-1])):
+            if envs.min() < 0 or envs.max() >= self.num_envs or len(np.unique(envs)) < len(envs):
+                raise ValueError(f"env ids must be distinct and below {self.num_envs}, got {envs.tolist()}")
+            actions, envs = take(actions, envs.argsort()), np.sort(envs)
+        where = self._rows(envs)
+        restart = None
+        if np.count_nonzero(phase := self._phase[where]):
+            if np.count_nonzero(phase > ENDED):
+                self._expect_free(envs, "send")
                 raise ResetNeeded("call reset or async_reset before the first step")
-            self._expect_free(envs, "send")
-            running = np.array(phases) == Phase.RUNNING
-            chosen, actions = chosen[running], take(actions, running)
-        messages = self._driver.step_messages(chosen, actions) if len(chosen) else []
-        for env, message in zip(chosen.tolist(), messages, strict=True):
-            self._phase[env] = Phase.STEPPING
-            self._pool.request(env, message)
-        self._pending += len(chosen)
-        for env, phase in zip(envs, phases, strict=True):
-            if phase == Phase.ENDED:
-                self._begin_reset(env, None, None)
-            elif phase == Phase.BROKEN:
-                self._pending += 1
-                self._finish(env, faulted=True)
-        self._pool.flush()
+            restart = phase.astype(bool)
+        if self._broken and (broken := np.isin(envs, list(self._broken))).any():
+            self.send(take(actions, ~broken), envs[~broken])
+            self._pending += int(broken.sum())
+            self._cut(envs[broken])
+            return
+        encoded = self._driver.encode(envs, actions, restart)
+        for link, rows in self._by_link(envs):
+            if link.joined:
+                theirs = restart[rows] if restart is not None and np.count_nonzero(restart[rows]) else None
+                messages = self._driver.step_messages(link, envs[rows], encoded[rows], theirs)
+                self._pool.request(link, *messages, patience=1 if theirs is None else RESET_PATIENCE)
+        self._phase[where] += STEPPING
+        self._pending += len(envs)
 
-    def recv(self, at_least: int = 1, patience: float | None = None) -> Results:
-        """Return every env that is ready, in order of id, with the ids in `info["env_id"]`.
+    def wait(self, at_least: int = 1, patience: float | None = None) -> bool:
+        """Wait for `at_least` envs to be ready, or for as many as can be. Return whether any is.
 
-        It waits for `at_least` envs, or for all that are pending if those are fewer. With `patience`, it settles for
-        fewer once the first has waited that many seconds.
+        With `patience`, it settles for fewer once the first has waited that many seconds. None is ready if none is
+        pending, or if all pending ones wait for envs that have been given no action.
         """
         self._expect_open()
-        if not self._pending:
-            raise NoAsyncCallError("recv needs an earlier send or async_reset", "recv")
-        self._wait(max(1, at_least), patience)
-        ids = sorted(self._ready)
+        give_up = None
+        while self._ready < min(max(1, at_least), self._pending) and self._pool.busy():
+            if patience is None or not self._ready:
+                self._poll(TICK)
+                continue
+            give_up = give_up or time.monotonic() + patience
+            if (left := give_up - time.monotonic()) <= 0:
+                break
+            self._poll(left)
+        return self._ready > 0
+
+    def recv(self, at_least: int = 1, patience: float | None = None) -> Results:
+        """`wait`, and return every env that is ready, in order of id, with the ids in `info["env_id"]`."""
+        if not self.wait(at_least, patience):
+            if not self._pending:
+                raise NoAsyncCallError("recv needs an earlier send or async_reset", "recv")
+            raise PpomuxError(
+                "every pending env waits for an env of its world that has been given no action. Ask envs.wait() before "
+                "envs.recv(), as `collect` does in the algorithm files of ppomux 0.3 and later"
+            )
+        ids = self._everyone.copy() if self._ready == self.num_envs else (self._phase >= STEPPED).nonzero()[0]
         results = self._hand_over(ids)
-        results[4]["env_id"] = np.array(ids)
+        results[4]["env_id"] = ids
         return results
 
+    def recv_all(self) -> Results:
+        """A row for every env, for callers that move them all together. It refuses a game where that cannot be."""
+        self.wait(self.num_envs)
+        self._expect_no_waiting("step")
+        return self._hand_over(self._everyone)
+
     def settle(self) -> None:
-        """Wait for every pending env, and drop its result."""
-        while self._pending:
-            self.recv(self.num_envs)
+        """Wait for every result that is under way, and drop it."""
+        while self.wait(self.num_envs):
+            self.recv()
 
     def render(self) -> tuple[np.ndarray, ...] | None:
         """One RGB picture per env, if the env was made with `render_mode="rgb_array"`."""
-        self._expect_idle("render")
+        self._expect_quiet("render")
         if self.render_mode != "rgb_array":
             return None
-        if Phase.NEW in self._phase:
+        if NEW in self._phase:
             raise ResetNeeded("call reset before render")
-        if (message := self._driver.render_message()) is None:
-            return tuple(self._driver.render(env, None) for env in range(self.num_envs))
-        answers = self._ask(dict.fromkeys(range(self.num_envs), message), "rendering")
-        return tuple(self._driver.render(env, answer) for env, answer in answers.items())
+        messages = {env: self._driver.render_message(self._link_of(env), env) for env in range(self.num_envs)}
+        answers = self._ask({env: message for env, message in messages.items() if message}, "rendering")
+        return tuple(self._driver.render(env, answers.get(env)) for env in messages)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every Gymnasium env, or get an attribute. Values travel as plain data, never as pickles."""
@@ -281,143 +322,147 @@ class SocketVectorEnv(VectorEnv):
         if self.closed:
             raise ClosedEnvironmentError("this vector env is closed")
 
-    def _expect_idle(self, call: str) -> None:
+    def _expect_quiet(self, call: str) -> None:
         self._expect_open()
-        if self._pending:
+        if self._pending and (self._ready or self._pool.busy()):
             raise AlreadyPendingCallError(f"{call} cannot run until recv has returned every pending env", call)
 
-    def _expect_free(self, envs: list[int], call: str) -> None:
-        if busy := [env for env in envs if self._phase[env] > Phase.ENDED]:
+    def _expect_free(self, envs: np.ndarray, call: str) -> None:
+        if busy := envs[self._phase[envs] >= STEPPING].tolist():
             raise AlreadyPendingCallError(f"{call} for envs {busy}, which recv has not returned yet", call)
 
-    def _begin_reset(self, env: int, seed: int | None, options: Info | None) -> None:
-        self._reset_arguments[env] = (seed, options)
-        if self._joined[env]:
-            self._request_reset(env)
-        self._phase[env] = Phase.RESETTING
-        self._pending += 1
+    def _expect_no_waiting(self, call: str) -> None:
+        if self._ready < self._pending:
+            waiting = np.flatnonzero((self._phase >= STEPPING) & (self._phase < STEPPED))[:8].tolist()
+            raise PpomuxError(
+                f"{call} cannot express this game, as the envs {waiting} must wait until others have acted: "
+                "use send and recv, or one of ppomux's own trainers"
+            )
 
-    def _request_reset(self, env: int) -> None:
-        messages = self._driver.reset_messages(env, *self._reset_arguments[env])
-        self._pool.request(env, *messages, patience=RESET_PATIENCE)
+    def _rows(self, envs: np.ndarray) -> Rows:
+        return ALL if len(envs) == self.num_envs else envs
 
-    def _to_be_had(self) -> int:
-        """How many envs are ready, or will be without the caller's help."""
-        return self._pending
+    def _link_of(self, env: int) -> Link:
+        return self._pool.links[self._link_numbers[env]]
 
-    def _wait(self, count: int, patience: float | None = None) -> None:
-        give_up = None
-        while len(self._ready) < min(count, self._to_be_had()):
-            if patience is None or not self._ready:
-                self._poll(TICK)
-                continue
-            give_up = give_up or time.monotonic() + patience
-            if (left := give_up - time.monotonic()) <= 0:
-                break
-            self._poll(left)
+    def _by_link(self, envs: np.ndarray) -> Iterable[tuple[Link, Rows]]:
+        """The links of some envs in rising order, each with the places of its own among them."""
+        links = self._pool.links
+        if len(links) == 1:
+            return [(links[0], ALL)] if len(envs) else []
+        if len(envs) == self.num_envs:
+            return [(link, envs_at(link)) for link in links]
+        numbers = self._link_numbers[envs]
+        return [(links[number], (numbers == number).nonzero()[0]) for number in np.bincount(numbers).nonzero()[0]]
 
-    def _poll(self, timeout: float) -> None:
-        for happened, env, payloads in self._pool.poll(timeout):
-            try:
-                if happened is Happened.REPLIED:
-                    self._on_reply(env, payloads)
-                elif happened is Happened.JOINED:
-                    self._on_join(env, payloads[0])
-                else:
-                    self._on_fault(env, payloads[0].decode())
-            except ProtocolError as error:
-                self._pool.fail(env, str(error))
+    def _request_resets(self, envs: np.ndarray, starts: Mapping[int, Start]) -> None:
+        """A link that is down is asked when it has joined again. Nothing is sent unless all messages can be made."""
+        requests = {}
+        for link, rows in self._by_link(envs):
+            if link.joined:
+                theirs = [starts.get(env, PLAIN_START) for env in envs[rows].tolist()]
+                requests[link] = self._driver.reset_messages(link, envs[rows], theirs)
+        for link, messages in requests.items():
+            self._pool.request(link, *messages, patience=RESET_PATIENCE)
 
     def _call(self, requests: dict[int, Info]) -> tuple[Any, ...]:
-        self._expect_idle("call")
-        answers = self._ask(
-            {env: self._driver.call_message(env, request) for env, request in requests.items()}, "a call"
-        )
+        self._expect_quiet("call")
+        messages = {env: self._driver.call_message(self._link_of(env), env, asked) for env, asked in requests.items()}
+        answers = self._ask(messages, "a call")
         return tuple(self._driver.call_result(env, requests[env], answer) for env, answer in answers.items())
 
     def _ask(self, messages: dict[int, bytes], purpose: str) -> dict[int, bytes]:
-        while not all(self._joined[env] for env in messages):
+        links = {env: self._link_of(env) for env in messages}
+        while not all(link.joined for link in links.values()):
             self._poll(TICK)
-        self._asked = dict.fromkeys(messages)
+        self._asked = {link: [] for link in links.values()}
         for env, message in messages.items():
-            self._pool.request(env, message)
-        while None in self._asked.values():
+            self._pool.request(links[env], message)
+        while any(link.awaited for link in self._asked):
             self._poll(TICK)
-        answers, self._asked = {env: answer for env, answer in self._asked.items() if answer is not None}, {}
-        if len(answers) < len(messages):
+        answers, self._asked = self._asked, {}
+        if sum(map(len, answers.values())) < len(messages):
             raise ServerError(f"a server failed during {purpose}")
-        return answers
+        return {env: answers[link].pop(0) for env, link in links.items()}
 
-    def _on_reply(self, env: int, answers: list[bytes]) -> None:
-        if self._phase[env] == Phase.STEPPING:
-            self._driver.read_step(env, answers[0])
-            self._finish(env, stepped=True)
-        elif self._phase[env] == Phase.RESETTING:
-            self._driver.read_reset(env, answers)
-            self._finish(env)
-        else:
-            self._asked[env] = answers[0]
+    def _poll(self, timeout: float) -> None:
+        given_up = None
+        for happened, link, payload in self._pool.poll(timeout):
+            if happened is Happened.FAULT:
+                self._on_fault(link, self._everyone[envs_at(link)], payload.decode())
+            elif happened is Happened.JOINED:
+                envs = self._everyone[envs_at(link)]
+                self._request_resets(envs[self._phase[envs] == RESETTING], self._starts)
+            elif link in self._asked:
+                self._asked[link].append(payload)
+            elif link is not given_up:
+                try:
+                    self._on_answer(link, payload)
+                except ProtocolError as error:
+                    self._pool.fail(given_up := link, str(error))
 
-    def _on_join(self, env: int, answer: bytes) -> None:
-        self._driver.welcome(env, answer)
-        self._joined[env] = True
-        if self._phase[env] == Phase.RESETTING:
-            self._request_reset(env)
+    def _on_answer(self, link: Link, answer: bytes) -> None:
+        if not (arrival := self._driver.read(link, answer)):
+            return
+        envs, spoiled = arrival
+        if spoiled:
+            hit, reason = np.array(sorted(spoiled)), next(iter(spoiled.values()))
+            envs = np.setdiff1d(self._everyone[envs], hit)
+            self._pool.strike(link, reason, len(hit) / len(link.envs))
+            self._on_fault(link, hit, reason)
+            self._request_resets(hit[self._phase[hit] == RESETTING], self._starts)
+        phase = self._phase[envs]
+        if np.count_nonzero(phase >> 1 != STEPPING >> 1):
+            raise ProtocolError("sent an outcome for a seat that had not asked for one")
+        self._phase[envs] = phase + (STEPPED - STEPPING)
+        self._ready += len(phase)
 
-    def _on_fault(self, env: int, reason: str) -> None:
-        logger.warning("fault in %s", reason)
-        self.faults += 1
-        self._joined[env] = False
-        self._asked.pop(env, None)
-        if self._phase[env] == Phase.STEPPING:
-            self._finish(env, faulted=True)
-        elif self._phase[env] == Phase.RUNNING:
-            self._phase[env] = Phase.BROKEN
-        elif self._phase[env] == Phase.READY:
-            self._lost_while_ready.add(env)
+    def _on_fault(self, link: Link, envs: np.ndarray, reason: str) -> None:
+        """A reset is asked for again, and an episode is cut short."""
+        logger.warning("fault in %s: %s", link if len(envs) == len(link.envs) else f"envs {envs.tolist()}", reason)
+        self.faults += len(envs)
+        phase = self._phase[envs]
+        self._broken.update(envs[np.isin(phase, (RUNNING, STEPPED, STARTED))].tolist())
+        self._cut(envs[phase == STEPPING])
 
-    def _finish(self, env: int, *, stepped: bool = False, faulted: bool = False) -> None:
-        self._phase[env] = Phase.READY
-        self._stepped[env], self._faulted[env] = stepped, faulted
-        self._ready.append(env)
+    def _cut(self, envs: np.ndarray) -> None:
+        self._phase[envs] = FAULTED
+        self._ready += len(envs)
+        self._broken.difference_update(envs.tolist())
 
-    def _hand_over(self, envs: list[int]) -> Results:
-        """Build the results for `envs`, which include all the ready ones, and give those back to the caller."""
-        ids = np.array(envs)
-        observations, rewards, terminated, truncated, info = self._driver.results(ids, self._stepped[ids])
-        if (faulted := self._faulted[ids]).any():
-            truncated |= faulted
-            info["fault"], info["_fault"] = faulted, faulted.copy()
-        self._stepped[ids] = self._faulted[ids] = False
-        for env, ended in zip(envs, (terminated | truncated).tolist(), strict=True):
-            if self._phase[env] != Phase.READY:
-                continue
-            if not ended:
-                self._phase[env] = Phase.BROKEN if env in self._lost_while_ready else Phase.RUNNING
-                continue
-            self._phase[env] = Phase.ENDED
-            if not faulted[envs.index(env)]:
-                self._pool.forgive(env)
-        self._pending -= len(self._ready)
-        self._ready.clear()
-        self._lost_while_ready.clear()
+    def _hand_over(self, ids: np.ndarray) -> Results:
+        """Build the results for `ids`, which include all the ready envs, and give those back to the caller."""
+        where = self._rows(ids)
+        phase = self._phase[where]
+        observations, rewards, terminated, truncated, info = self._driver.results(ids, phase == STEPPED)
+        ended = terminated | truncated
+        if self.faults:
+            for link, _ in self._by_link(ids[ended]):
+                link.strikes = 0  # it has carried an episode to its end, so its faults do not count as recurring
+            self._broken.difference_update(ids[ended].tolist())
+            if (faulted := phase == FAULTED).any():
+                truncated, ended = truncated | faulted, ended | faulted
+                info["fault"], info["_fault"] = faulted, faulted.copy()
+        if self._starts:
+            for env in ids[phase == STARTED].tolist():
+                self._starts.pop(env, None)
+        self._phase[where] = ended if len(ids) == self._ready else np.where(phase >= STEPPED, ended, phase)
+        self._pending, self._ready = self._pending - self._ready, 0
         return observations, rewards, terminated, truncated, info
 
 
-def _assign_servers(
-    num_envs: int, command: Sequence[str], given: bytes, connect: str | None, envs_per_server: int | None, log_dir: Path
-) -> Sequence[ServerProcess | Address]:
-    """Each env's server. Envs are dealt in turn to the given addresses, or to new processes, by default one a core."""
-    servers: Sequence[ServerProcess | Address]
-    if connect is not None:
-        servers = parse_addresses(connect)
-    else:
-        count = -(-num_envs // envs_per_server) if envs_per_server else min(num_envs, usable_cores())
-        if num_envs > count * MAX_CONNECTIONS:
-            raise PpomuxError(f"{num_envs} envs are too many for {count} servers of {MAX_CONNECTIONS} connections")
-        log_dir.mkdir(parents=True, exist_ok=True)
-        servers = [ServerProcess(command, log_dir / f"server-{index}.log", given) for index in range(count)]
-    return [servers[env % len(servers)] for env in range(num_envs)]
+def _own_links(
+    driver: Driver, num_envs: int, envs_per_server: int | None, command: Sequence[str], given: bytes, log_dir: Path
+) -> list[Link]:
+    """A link to each of some new server processes, by default one a core, with an even share of the envs."""
+    most = driver.seats_per_server or 1
+    count = -(-num_envs // envs_per_server) if envs_per_server else min(num_envs, usable_cores())
+    if num_envs > count * most:
+        raise PpomuxError(f"{num_envs} envs are too many for {count} servers of {most} seats")
+    log_dir.mkdir(parents=True, exist_ok=True)
+    ends = [-(-num_envs * n // count) for n in range(count + 1)]
+    processes = [ServerProcess(command, log_dir / f"server-{n}.log", given) for n in range(count)]
+    return [Link(process, range(*ends[n : n + 2]), driver.seats_per_server > 0) for n, process in enumerate(processes)]
 
 
 def _release(pool: Pool | None, driver: Driver, scratch: Path | None) -> None:

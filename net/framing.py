@@ -21,11 +21,11 @@ class Deframer:
         self.max_frame = max_frame
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> list[bytes]:
+    def feed(self, data: bytes | memoryview) -> list[bytes]:
         """Return the payloads that `data` completes."""
         buffer = self._buffer
         if not buffer and len(data) - HEADER == int.from_bytes(data[:HEADER], "big") <= self.max_frame:
-            return [data[HEADER:]]  # the usual read: exactly one frame
+            return [bytes(data[HEADER:])]  # the usual read: exactly one frame
         buffer += data
         payloads = []
         start, available = 0, len(buffer)

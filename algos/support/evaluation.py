@@ -78,13 +78,14 @@ def play(
     left = np.array([len(plan) for plan in plans])
     starting = np.ones(count, bool)  # the env is resetting, and not stepping
 
-    def reset(env: int, seed: int | None = None) -> None:
-        options = {**((plans[env][done[env]] if left[env] else None) or {}), "reset_mask": np.arange(count) == env}
-        envs.async_reset(seed=[seed] * count, options=options)
-        totals[env], lengths[env], starting[env] = 0, 0, True
+    def reset(ids: np.ndarray, seeds: Sequence[int | None] = (None,) * count) -> None:
+        ids = ids[(left[ids] > 0) | envs.coupled]
+        envs.start(
+            {env: (seeds[env], dict((plans[env][done[env]] if left[env] else None) or {})) for env in ids.tolist()}
+        )
+        totals[ids], lengths[ids], starting[ids] = 0, 0, True
 
-    for env in np.flatnonzero((left > 0) | envs.coupled).tolist():
-        reset(env, seeds[env])
+    reset(np.arange(count), seeds)
     while left.any():
         observations, rewards, terminated, truncated, info = envs.recv(count)
         ids = info["env_id"]
@@ -104,8 +105,8 @@ def play(
         yield finished
         if not ended.all():
             envs.send(take(policy(observations, info), ~ended), ids[~ended])
-        for env in ids[ended & ((left[ids] > 0) | envs.coupled)].tolist():
-            reset(env)
+        if ended.any():
+            reset(ids[ended])
     envs.settle()
 
 

@@ -97,12 +97,17 @@ def round_result(info: dict[str, Any], valid: np.ndarray, terminated: np.ndarray
     return result * won, time_left
 
 
+def _silent(info: dict[str, Any]) -> Any:
+    """The rows that have no info of their own."""
+    return info.get("fault", False) | info.get("waiting", False)
+
+
 def critic_inputs(info: dict[str, Any], count: int, wiring: Wiring) -> np.ndarray:
     """What the env tells the critic alone, [count, n]."""
     blank = np.zeros((count, wiring.critic_inputs), np.float32)
     if not wiring.critic_inputs:
         return blank
-    rows, given = info.get(CRITIC_INPUTS, blank), info.get(f"_{CRITIC_INPUTS}", False) | info.get("fault", False)
+    rows, given = info.get(CRITIC_INPUTS, blank), info.get(f"_{CRITIC_INPUTS}", False) | _silent(info)
     if not np.all(given) or rows.dtype.kind not in "biuf" or rows.size != blank.size:
         raise PpomuxError(f'info["{CRITIC_INPUTS}"] must hold {wiring.critic_inputs} numbers at every reset and step')
     return checked(rows.reshape(blank.shape), CRITIC_INPUTS).astype(np.float32, copy=False)
@@ -126,7 +131,7 @@ def action_mask(info: dict[str, Any], count: int, actions: ActionLayout) -> np.n
 def active_objective(info: dict[str, Any], count: int, num_objectives: int) -> np.ndarray:
     if num_objectives < 2 or not info:  # there is no info with `probes`
         return np.zeros(count, np.int64)
-    if "objective" not in info or not np.all(info.get("_objective", True) | info.get("fault", False)):
+    if "objective" not in info or not np.all(info.get("_objective", True) | _silent(info)):
         raise PpomuxError(f'with {num_objectives} objectives, every reset and step must give info["objective"]')
     objective = info["objective"]
     if objective.dtype.kind not in "iub" or objective.min() < 0 or objective.max() >= num_objectives:

@@ -10,7 +10,7 @@ from ppomux.envs.factory import expect_robots
 from ppomux.envs.literals import parse_pairs
 from ppomux.envs.registry import find_spec, robot_task
 from ppomux.envs.remote.maker import EnvMaker
-from ppomux.envs.remote.server import Server
+from ppomux.envs.remote.server import Server, Wishes, open_table
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.errors import PpomuxError
 
@@ -25,8 +25,8 @@ class Options:
     """0 takes a free one"""
     host: str = LOOPBACK
     """the address to listen on; 0.0.0.0 opens it to the network"""
-    server: Literal["fast", "official"] = "fast"
-    """for robots: the fast server takes many envs; an official one takes one, and waits for it without limit"""
+    server: Literal["fast", "official", "native"] = "fast"
+    """the fast server takes many robots, and an official one takes one; native serves the id's own vector env"""
     env_kwargs: tuple[str, ...] = ()
     """arguments for a Gymnasium env, as KEY=VALUE ... or one JSON object"""
     wrappers: tuple[str, ...] = ()
@@ -39,25 +39,23 @@ class Options:
 
 def main(options: Options) -> None:
     find_spec(options.env_id)
-    maker = EnvMaker(
-        options.env_id, parse_pairs(options.env_kwargs, "--env-kwargs"), options.wrappers, options.env_index
-    )
+    kwargs, native = parse_pairs(options.env_kwargs, "--env-kwargs"), options.server == "native"
+    maker = EnvMaker(options.env_id, kwargs, options.wrappers, options.env_index, native)
     robots = robot_task(options.env_id) is not None
     if robots and options.env_kwargs:
         raise PpomuxError("a robot task runs in the trainer, so give its --env-kwargs there")
-    if robots and (options.wrappers or options.env_index or options.allow_calls):
-        raise PpomuxError("--wrappers, --env-index and --allow-calls are for Gymnasium envs")
-    if not robots and options.server != "fast":
+    if robots and (options.wrappers or options.env_index or options.allow_calls or native):
+        raise PpomuxError("--wrappers, --env-index, --allow-calls and --server native are for Gymnasium envs")
+    if not robots and options.server == "official":
         raise PpomuxError(f"--server {options.server} is for robot tasks, and {options.env_id} is not one")
     if robots:
         expect_robots()
-    remote = Server(maker, allow_calls=options.allow_calls)
     listener = listen(Address(options.host, options.port))
     if not robots:
-        remote.open(0).env.close()  # fail now rather than at the first client
+        open_table(maker, Wishes(), [0], lambda: None).close()  # fail now rather than at the first client
     say(f"Serving {options.env_id} on {Address(*listener.getsockname()[:2])}")
     if not robots:
-        remote.serve(listener)
+        Server.of(maker, allow_calls=options.allow_calls).serve(listener)
     elif options.server == "official":
         from ppomux.envs.robocup.servers import official  # these two import MuJoCo, which other envs do not need
 

@@ -9,4 +9,4 @@ from ppomux.net.process import inherited_listener
 
 if __name__ == "__main__":
     faulthandler.enable()  # a crash in a simulator's native code leaves its stack in the log
-    Server(EnvMaker.unpacked(sys.stdin.buffer.read()), own=True).serve(inherited_listener())
+    Server.of(EnvMaker.unpacked(sys.stdin.buffer.read()), own=True).serve(inherited_listener())

@@ -8,15 +8,15 @@ from typing import Any, TypedDict
 import msgspec
 import numpy as np
 
-from ppomux.envs import values
-from ppomux.envs.batches import difference
-from ppomux.envs.driver import Driver, Info, Results, SimulatorError
+from ppomux.envs import seats, values
+from ppomux.envs.batches import difference, merge_infos
+from ppomux.envs.driver import PLAIN_START, Arrival, Driver, Info, Results, SimulatorError, Start
 from ppomux.envs.remote import wire
 from ppomux.envs.spaces_json import space_from_json
 from ppomux.net.errors import PpomuxError, ProtocolError
+from ppomux.net.pool import MORE, Link
 
-_HEAD = np.dtype([("kind", "S1"), ("terminated", "?"), ("truncated", "?"), ("reward", "<f8")])
-_RESERVED = {"env_id", "fault", "episode"}  # info keys that belong to the vector env and its wrappers
+_RESERVED = ("env_id", "fault", "waiting", "episode")  # info keys that belong to the vector env and its wrappers
 
 
 class _Served(TypedDict):
@@ -28,6 +28,7 @@ class _Extras(TypedDict, total=False):
     served: _Served | None
     running_statistics: list[str]
     scores: bool
+    unity: dict[str, Any]
 
 
 class RemoteDriver(Driver):
@@ -40,39 +41,38 @@ class RemoteDriver(Driver):
     ) -> None:
         """`first_index` is the first env's number, if the servers are ours. `seed` is for making the envs there."""
         self._env_name, self._first_index, self._seed = env_name, first_index, seed
-        self._step_head = wire.STEP_HEAD.pack(wire.STEP, action_repeat)
-        self._action_repeat = action_repeat
+        self._num_envs, self._action_repeat = num_envs, action_repeat
         self._hello: dict[str, Any] = {}
-        # Each env's last good answer, in its three parts.
-        self._heads = [b""] * num_envs
-        self._observations = [b""] * num_envs
-        self._infos: list[Info] = [{} for _ in range(num_envs)]
-        self._takes_calls = [False] * num_envs
-        self._settings: list[dict[str, bytes]] = [{} for _ in range(num_envs)]  # what `set_attr` has sent each env
-        self._remade = [False] * num_envs  # since its last reset, so that it has lost those settings
+        self._takes_calls: dict[Link, bool] = {}
+        self._settings: dict[int, dict[str, str]] = {}  # what `set_attr` has sent each env
         self._progress = b""  # the start of a request that tells the share of training done
-        self._told = [b""] * num_envs
+        self._told: dict[Link, bytes] = {}
+        # Each env's last good outcome. The observations join these when their size is known.
+        self._rewards, (self._terminated, self._truncated) = np.zeros(num_envs), np.zeros((2, num_envs), bool)
+        self._infos: list[tuple[seats.Rows, Info]] = []  # of the envs that have arrived since the last results
 
-    def greeting(self, env: int) -> bytes:
-        if self._first_index is None:
-            return wire.GREETING
-        number = self._first_index + env
-        seed = None if self._seed is None else int(np.random.SeedSequence([self._seed, number]).generate_state(1)[0])
-        return wire.GREETING + json.dumps({"number": number, "seed": seed}).encode()
+    def greeting(self, link: Link) -> bytes:
+        if not link.seated:
+            return wire.GREETINGS[wire.SINGLE]
+        ours = [(link.envs.index(env), calls) for env, calls in self._settings.items() if env in link.envs]
+        settings = [(seat, call) for seat, calls in ours for call in calls.values()]
+        wishes: Info = {"seats": len(link.envs), "repeat": self._action_repeat, "settings": settings}
+        if self._first_index is not None:
+            wishes |= {"number": self._first_index + link.envs.start, "seed": self._seed}
+        return wire.GREETINGS[wire.SEATED] + json.dumps(wishes, default=_plain).encode()
 
-    def takes_trunks(self, answer: bytes | None) -> bool:
-        return answer is None or wire.parse_json(wire.check_greeting(answer)).get("trunks") is True
+    def offers_seats(self, answer: bytes) -> bool:
+        return answer.startswith(wire.GREETINGS[wire.SINGLE]) and wire.read_greeting(answer)[1].get("seats") is True
 
     def hint(self, reason: str) -> str:
         return " (is it `ppomux serve` for a Gymnasium env? A RoboCup server needs a robot task as --env-id)"
 
-    def welcome(self, env: int, answer: bytes) -> None:
-        _raise_if_bad_news(env, answer)
-        hello = wire.parse_json(wire.check_greeting(answer))
+    def welcome(self, link: Link, answer: bytes) -> None:
+        _raise_if_bad_news(link, answer)
+        _, hello = wire.read_greeting(answer, [wire.SEATED if link.seated else wire.SINGLE])
         if hello.get("env_id") != self._env_name:
             raise ProtocolError(f"serves {hello.get('env_id')}, not {self._env_name}")
-        self._takes_calls[env], self._remade[env] = hello.get("calls") is True, True
-        self._told[env] = b""
+        self._takes_calls[link], self._told[link] = link.seated and hello.get("calls") is True, b""
         if not self._hello:
             self._adopt(hello)
         elif hello != self._hello:
@@ -85,81 +85,107 @@ class RemoteDriver(Driver):
                 raise ProtocolError(
                     f"makes its env with {hello.get('served')}, and another with {self._hello.get('served')}"
                 )
+        self.coupled |= hello.get("coupled") is True
+        self.same_step |= hello.get("same_step") is True
+        if self.coupled and self._action_repeat > 1:
+            raise PpomuxError(f"--action-repeat is for envs that step apart, and those of {self._env_name} do not")
+        if len(link.envs) * (self._action_layout.size + 10) > wire.MAX_FRAME:
+            raise PpomuxError(f"the actions of {link} do not fit into one message: lower --envs-per-server")
 
-    def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
-        if seed is not None and not 0 <= seed < 1 << 64:
-            raise ValueError(f"seeds run from 0 to 2**64 - 1, got {seed}")
-        text = json.dumps(options, default=_plain).encode() if options else b""
-        settings = self._settings[env].values() if self._remade[env] else ()
-        return [*settings, self._news(env) + wire.RESET_HEAD.pack(wire.RESET, seed is not None, seed or 0) + text]
+    def reset_messages(self, link: Link, envs: np.ndarray, starts: Sequence[Start]) -> list[bytes]:
+        if wrong := [seed for seed, _ in starts if seed is not None and not 0 <= seed < 1 << 64]:
+            raise ValueError(f"seeds run from 0 to 2**64 - 1, got {wrong[0]}")
+        if link.seated:
+            text = json.dumps({"starts": [(seed, options or None) for seed, options in starts]}, default=_plain)
+            return [self._news(link) + seats.head_for(wire.RESET, link, envs) + text.encode()]
+        ((seed, options),) = starts
+        text = json.dumps(options, default=_plain) if options else ""
+        return [self._news(link) + wire.RESET_HEAD.pack(wire.RESET, seed is not None, seed or 0) + text.encode()]
 
-    def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
-        packed = zip(ids.tolist(), self._action_layout.pack_batch(actions, len(ids)), strict=True)
-        return [self._news(env) + self._step_head + action for env, action in packed]
+    def encode(self, ids: np.ndarray, actions: Any, restart: np.ndarray | None) -> np.ndarray:
+        return self._action_layout.pack_batch(actions, len(ids), ValueError)
+
+    def step_messages(self, link: Link, envs: np.ndarray, rows: np.ndarray, restart: np.ndarray | None) -> list[bytes]:
+        if link.seated:
+            flags = bytes(len(envs)) if restart is None else restart.tobytes()
+            return [b"".join([self._news(link), seats.head_for(wire.STEP, link, envs), rows.tobytes(), flags])]
+        if restart is not None:
+            return self.reset_messages(link, envs, [PLAIN_START])
+        return [self._news(link) + wire.STEP_HEAD.pack(wire.STEP, self._action_repeat) + rows.tobytes()]
 
     def set_progress(self, share: float) -> None:
         if self._hello.get("progress") is True:
             self._progress = wire.PROGRESS_HEAD.pack(wire.PROGRESS, share)
 
-    def _news(self, env: int) -> bytes:
-        told, self._told[env] = self._told[env], self._progress
+    def _news(self, link: Link) -> bytes:
+        told, self._told[link] = self._told[link], self._progress
         return b"" if told == self._progress else self._progress
 
-    def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
-        self.read_step(env, answers[-1])
-        self._remade[env] = False
-
-    def read_step(self, env: int, answer: bytes) -> None:
-        start = wire.OUTCOME_HEAD.size
-        end = start + self._observation_layout.size
-        if answer[:1] != wire.OUTCOME or len(answer) < end:
-            _raise_if_bad_news(env, answer)
+    def read(self, link: Link, answer: bytes) -> Arrival:
+        where: seats.Rows = seats.ALL
+        if link.seated and answer[:1] in (wire.OUTCOME, MORE):
+            where, outcomes = wire.read_outcomes(answer, len(link.envs), self._observation_layout)
+        elif answer[:1] == wire.OUTCOME:
+            outcomes = wire.read_outcome(answer, self._observation_layout)
+        else:
+            _raise_if_bad_news(link, answer)
             raise ProtocolError(f"sent something that is not an observation: {answer[:60]!r}")
-        if not math.isfinite(wire.OUTCOME_HEAD.unpack_from(answer)[3]):
-            raise ProtocolError("sent NaN or infinity as a reward")
-        observation = answer[start:end]
-        self._observation_layout.check(observation)
-        self._infos[env] = wire.unpack_info(answer[end:])
-        self._heads[env], self._observations[env] = answer[:start], observation
+        envs = good = seats.envs_at(link, where)
+        wrong = self._observation_layout.not_finite(outcomes.observations)
+        if np.count_nonzero(finite := np.isfinite(outcomes.rewards)) < len(finite):
+            wrong |= dict.fromkeys(np.flatnonzero(~finite).tolist(), "sent NaN or infinity as a reward")
+        if wrong:
+            ids, rows = np.arange(self._num_envs)[envs], np.delete(np.arange(len(finite)), list(wrong))
+            good, outcomes, wrong = ids[rows], outcomes.only(rows), {int(ids[row]): why for row, why in wrong.items()}
+        self._rewards[good], self._observations[good], self._terminated[good], self._truncated[good], info = outcomes
+        if info and len(outcomes.rewards):
+            self._infos.append(
+                (good, {key: column for key, column in info.items() if key.lstrip("_") not in _RESERVED})
+            )
+        return Arrival(envs, wrong)
 
     def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
-        envs = ids.tolist()
-        heads = np.frombuffer(b"".join([self._heads[env] for env in envs]), _HEAD)
-        observations = self._observation_layout.unpack_batch([self._observations[env] for env in envs])
-        info = _batch_infos([self._infos[env] for env in envs])
-        for env in envs:
-            self._infos[env] = {}
+        parts, self._infos = self._infos, []
+        where = seats.ALL if len(ids) == self._num_envs else ids
+        if parts and where is ids:
+            rows = np.zeros(self._num_envs, np.intp)
+            rows[ids] = np.arange(len(ids))
+            parts = [(rows[envs], columns) for envs, columns in parts]
         return (
-            observations,
-            heads["reward"] * stepped,
-            heads["terminated"] & stepped,
-            heads["truncated"] & stepped,
-            info,
+            self._observation_layout.unpack(self._observations[where]),
+            np.where(stepped, self._rewards[where], 0.0),
+            self._terminated[where] & stepped,
+            self._truncated[where] & stepped,
+            merge_infos(parts, len(ids)),
         )
 
-    def render_message(self) -> bytes:
-        return wire.PICTURE
+    def render_message(self, link: Link, env: int) -> bytes:
+        return wire.QUESTION_HEAD.pack(wire.PICTURE, link.envs.index(env)) if link.seated else wire.PICTURE
 
     def render(self, env: int, answer: bytes | None) -> np.ndarray:
         assert answer is not None
-        _raise_if_bad_news(env, answer)
+        _raise_if_bad_news(f"env {env}", answer)
         if answer[:1] == wire.PICTURE and len(answer) >= (start := wire.PICTURE_HEAD.size):
             _, height, width = wire.PICTURE_HEAD.unpack_from(answer)
             if len(answer) - start == height * width * 3:
                 return np.frombuffer(answer, np.uint8, offset=start).reshape(height, width, 3).copy()
         raise ProtocolError(f"the server of env {env} sent something that is not a picture")
 
-    def call_message(self, env: int, request: Info) -> bytes:
-        if not self._takes_calls[env]:
+    def call_message(self, link: Link, env: int, request: Info) -> bytes:
+        if self.coupled:
+            raise PpomuxError(
+                f"call, get_attr and set_attr are for separate envs, and those of {self._env_name} are not"
+            )
+        if not self._takes_calls[link]:
             raise PpomuxError(f"the server of env {env} takes no calls: start it with ppomux serve --allow-calls")
-        return wire.CALL + values.encode(request, "an argument")
+        return wire.QUESTION_HEAD.pack(wire.CALL, link.envs.index(env)) + values.encode(request, "an argument")
 
     def call_result(self, env: int, request: Info, answer: bytes) -> Any:
-        _raise_if_bad_news(env, answer)
+        _raise_if_bad_news(f"env {env}", answer)
         match values.decode(answer.removeprefix(wire.CALL)):
             case {"result": result}:
                 if "set" in request:
-                    self._settings[env][request["set"]] = self.call_message(env, request)
+                    self._settings.setdefault(env, {})[request["set"]] = values.encode(request, "").decode()
                 return result
             case {"missing": text}:
                 raise AttributeError(text)
@@ -172,6 +198,8 @@ class RemoteDriver(Driver):
         self.action_space = space_from_json(hello.get("action_space"))
         self._observation_layout = wire.Layout(self.observation_space, "observation")
         self._action_layout = wire.Layout(self.action_space, "action")
+        # An env that has to wait for its first turn shows any legal value until then.
+        self._observations = self._observation_layout.blank(self._num_envs)
         fps, objectives = hello.get("render_fps") or 30, hello.get("objectives") or []
         if not isinstance(fps, int | float) or not isinstance(objectives, list):
             raise ProtocolError("must announce render_fps as a number and objectives as a list of names")
@@ -186,38 +214,15 @@ class RemoteDriver(Driver):
         self._hello = hello
 
 
-def _raise_if_bad_news(env: int, answer: bytes) -> None:
-    text = answer.partition(b":")[2].decode(errors="replace")
+def _raise_if_bad_news(who: Link | str, answer: bytes) -> None:
     if answer.startswith(wire.EXCEPTION):
-        raise SimulatorError(f"env {env} raised an exception in its server:\n{text}")
+        text = answer.removeprefix(wire.EXCEPTION).decode(errors="replace")
+        raise SimulatorError(f"an env raised an exception in the server of {who}:\n{text}")
     if answer.startswith(wire.REFUSAL):
-        raise PpomuxError(f"the server of env {env} refused: {text}")
+        raise PpomuxError(f"the server of {who} refused: {answer.removeprefix(wire.REFUSAL).decode(errors='replace')}")
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"reset options travel as JSON, which cannot hold a {type(value).__name__}")
-
-
-def _batch_infos(infos: list[Info]) -> Info:
-    """Gymnasium's form: an array per key, and under `_key` which envs have it."""
-    batch: Info = {}
-    everyone = np.ones(len(infos), bool)
-    for key in sorted(set().union(*infos) - _RESERVED):
-        items = [info[key] for info in infos if key in info]
-        present = everyone.copy() if len(items) == len(infos) else np.array([key in info for info in infos])
-        try:
-            column = np.array(items)
-        except ValueError:  # the envs sent different shapes
-            column = np.array(None)
-        if column.dtype.kind in "OU":
-            batch[key] = np.full(len(infos), None, object)
-            batch[key][present] = np.fromiter(items, object)
-        elif len(items) < len(infos):
-            batch[key] = np.zeros((len(infos), *column.shape[1:]), column.dtype)
-            batch[key][present] = column
-        else:
-            batch[key] = column
-        batch[f"_{key}"] = present
-    return batch

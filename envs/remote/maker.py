@@ -1,12 +1,13 @@
 """How a server makes each of its Gymnasium envs."""
 
 import contextlib
+import functools
 import pickle
 import random
 import sys
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, Literal
 
 import cloudpickle
 import gymnasium as gym
@@ -14,7 +15,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ppomux.envs.literals import parse_call
-from ppomux.envs.registry import find_spec, import_users_module, robot_task
+from ppomux.envs.registry import env_name, find_spec, import_users_module, robot_task
+from ppomux.envs.seats import MAX_NATIVE_SEATS, MAX_SEATS
 from ppomux.net.errors import PpomuxError
 
 
@@ -24,6 +26,7 @@ class EnvMaker:
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[str, ...] = ()
     index: str | None = None  # KEY or KEY=FIRST: the argument that numbers the instances
+    native: bool = False  # one vector env for all its seats, even where the id has an ordinary env too
     spec: EnvSpec | None = None  # if None, the id is looked up
     classes: dict[str, Any] = field(default_factory=dict)  # wrappers that a server could not import
 
@@ -32,11 +35,34 @@ class EnvMaker:
             parse_call(text, "--wrappers")
         self._numbered(0)
 
-    def make(self, number: int) -> gym.Env:
+    @property
+    def name(self) -> str:
+        return env_name(self.env_id)
+
+    @functools.cached_property
+    def kind(self) -> Literal["separate", "native"]:
+        spec = self.spec or find_spec(self.env_id)
+        if not self.native and spec.entry_point:
+            return "separate"
+        if not spec.vector_entry_point:
+            raise PpomuxError(f"--server native needs an id with a vector_entry_point, and {self.env_id} has none")
+        if self.wrappers:
+            raise PpomuxError(f"--wrappers is for ordinary Gymnasium envs, and {self.env_id} is a native vector env")
+        return "native"
+
+    @property
+    def seats_per_server(self) -> int:
+        return MAX_NATIVE_SEATS if self.kind == "native" else MAX_SEATS
+
+    def make(self, number: int, seats: int = 1) -> Any:
+        """An env, or a native vector env with so many seats."""
         kwargs: dict[str, Any] = self.kwargs | self._numbered(number)
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                env = gym.make(self.spec or find_spec(self.env_id), **kwargs)
+                spec = self.spec or find_spec(self.env_id)
+                if self.kind == "native":
+                    return gym.make_vec(spec, seats, "vector_entry_point", **kwargs)
+                env = gym.make(spec, **kwargs)
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise
@@ -89,8 +115,11 @@ def _is_local(entry_point: Any) -> bool:
 
 def _portable(spec: EnvSpec) -> EnvSpec:
     """A server has another `__main__`, so an entry point there must travel as itself and not by its name."""
-    named = isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:")
-    return replace(spec, entry_point=cast(Any, load_env_creator(str(spec.entry_point)))) if named else spec
+    entries = {key: str(getattr(spec, key)) for key in ("entry_point", "vector_entry_point")}
+    local: dict[str, Any] = {
+        key: load_env_creator(name) for key, name in entries.items() if name.startswith("__main__:")
+    }
+    return replace(spec, **local)
 
 
 def _wrapper_class(text: str) -> Any:

@@ -1,15 +1,18 @@
-"""The fast server's own form of the messages: the text protocol's rounding and delay, without the text. No I/O.
+"""The fast server's messages for seats: the text protocol's rounding and delay, without the text. No I/O.
 
-Each begins with a mark of 8 bytes, which no text does. Numbers are little-endian doubles, in the text's units.
+Numbers are little-endian doubles, in the text's units. All but the first two begin with the head of envs/seats.py.
 
-    step      STEP, kp and kd of each motor, the 23 target angles, and perhaps a `Change` as JSON
-    reset     RESET, the gains, the beam's three values, how many cycles beam, how many there are, each one's targets,
-              the model as JSON, a line feed, and perhaps a `Change`. It has one answer, that to its last cycle
-    percept   PERCEPT, the 59 sensor values, and 9 of the ball if the model has one
+    greeting  GREETING, and JSON with the number of seats and their model. Its answer is OFFER
+    step      23 target angles per row; how many sets of gains follow, 1 or one per row; kp and kd of each motor, per
+              set; and for each `Change` a line with its row, a space and its JSON
+    reset     for one seat: the gains, the beam's three values, how many cycles beam, how many there are, each one's
+              targets, and perhaps a `Change`. Its answer is that to its last cycle
+    percepts  per row the 59 sensor values, and 9 of the ball if the model has one. NaN says that the physics diverged
 """
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +22,20 @@ from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.t1 import JOINTS
 from ppomux.net.errors import ProtocolError
 
-OFFER = b"(ppomux (binary 1))"  # in a server's first percept, it says that the server takes these messages
-STEP, RESET, PERCEPT = b"\0step\0\0\0", b"\0reset\0\0", b"\0percept"
-MARK = 8
-ROW = 8 * JOINTS
-HEAD = MARK + 2 * ROW  # up to the end of the gains
+OFFER = b"(ppomux (seats 1))"  # in a server's first percept, it says that the server takes these messages
+GREETING, STEP, RESET, PERCEPTS = b"\0seats", b"S", b"R", b"P"
 DOUBLE = np.dtype("<f8")
-PLAIN_MODEL = b"{}"
+GAINS = 2 * JOINTS * DOUBLE.itemsize  # bytes in a set
+LARGEST = 1e6  # no command needs a larger number, and MuJoCo gives up on much larger ones
+MAX_RESET_CYCLES = 250  # a reset is sent in one piece, and the fast server takes only so many cycles at once
+MAX_FRAME = 1 << 24
+PLAIN_MODEL = "{}"
+
+
+class Step(NamedTuple):
+    targets: np.ndarray
+    gains: bytes
+    changes: dict[int, scene.Change]  # by row
 
 
 class Reset(NamedTuple):
@@ -33,67 +43,69 @@ class Reset(NamedTuple):
     beam: list[float]
     beam_cycles: int
     targets: np.ndarray
-    model: bytes
     change: scene.Change | None
 
 
-def model_text(draft: Draft | None, nominal_pose: np.ndarray, ball: bool) -> bytes:
+def model_text(draft: Draft | None, nominal_pose: np.ndarray, ball: bool) -> str:
     model: dict = {"ball": True} if ball else {}
     if draft:
         pose = np.broadcast_to(nominal_pose, JOINTS)[list(draft.rigid)].tolist()
         model["draft"] = dataclasses.asdict(draft) | {"rigid": list(zip(draft.rigid, pose, strict=True))}
-    return json.dumps(model).encode()
+    return json.dumps(model)
 
 
-class Encoder:
-    def __init__(self) -> None:
-        self._given = self._gains = b""
+def greeting(seats: int, model: str) -> bytes:
+    return GREETING + json.dumps({"seats": seats, "model": model}).encode()
 
-    def set_gains(self, kp: np.ndarray, kd: np.ndarray) -> None:
-        if (given := kp.tobytes() + kd.tobytes()) != self._given:
-            rounded = [[float(f"{p:g}"), float(f"{d:g}")] for p, d in zip(kp, kd, strict=True)]
-            self._given, self._gains = given, np.array(rounded, DOUBLE).tobytes()
 
-    def steps(self, targets: np.ndarray, gains: np.ndarray | None = None) -> list[bytes]:
-        """One message per row of target angles, which are in radians. `gains` are [row, motor, kp or kd]."""
-        data = _degrees(targets)
-        if gains is None:
-            head = STEP + self._gains
-            return [head + data[start : start + ROW] for start in range(0, len(data), ROW)]
-        return [STEP + own.tobytes() + data[n * ROW : (n + 1) * ROW] for n, own in enumerate(gains.astype(DOUBLE))]
+def shared_gains(kp: np.ndarray, kd: np.ndarray) -> bytes:
+    """With the digits that the text would have."""
+    return np.array([[float(f"{p:g}"), float(f"{d:g}")] for p, d in zip(kp, kd, strict=True)], DOUBLE).tobytes()
 
-    def reset(
-        self, beam: np.ndarray, beam_cycles: int, targets: np.ndarray, gains: np.ndarray | None, tail: bytes
-    ) -> bytes:
-        numbers = np.array([beam[0], beam[1], np.degrees(beam[2]), beam_cycles, len(targets)], DOUBLE).round(3)
-        own = self._gains if gains is None else gains.astype(DOUBLE).tobytes()
-        return b"".join([RESET, own, numbers.tobytes(), _degrees(targets), tail])
+
+def step(targets: np.ndarray, gains: bytes, changes: Mapping[int, bytes]) -> bytes:
+    """What follows the head. The targets are in radians."""
+    lines = [b"%d %s\n" % change for change in changes.items()]
+    return b"".join([_degrees(targets), (len(gains) // GAINS).to_bytes(8, "little"), gains, *lines])
+
+
+def reset(beam: np.ndarray, beam_cycles: int, targets: np.ndarray, gains: bytes, change: bytes) -> bytes:
+    numbers = np.array([beam[0], beam[1], np.degrees(beam[2]), beam_cycles, len(targets)], DOUBLE).round(3)
+    return b"".join([gains, numbers.tobytes(), _degrees(targets), change])
 
 
 def _degrees(angles: np.ndarray) -> bytes:
-    return np.degrees(angles, dtype=float).round(3).astype(DOUBLE, copy=False).tobytes()
+    return (np.rint(np.degrees(angles, dtype=float) * 1000) / 1000).astype(DOUBLE, copy=False).tobytes()
 
 
-def read_reset(message: bytes, max_cycles: int) -> Reset:
+def read_step(message: bytes, at: int, count: int) -> Step:
     try:
-        *beam, beam_cycles, cycles = np.frombuffer(message, DOUBLE, 5, HEAD).tolist()
-        if 0 <= beam_cycles < cycles <= max_cycles:
-            targets = np.frombuffer(message, DOUBLE, int(cycles) * JOINTS, HEAD + 40).reshape(-1, JOINTS)
-            model, _, change = message[HEAD + 40 + targets.nbytes :].partition(b"\n")
-            return Reset(message[MARK:HEAD], beam, int(beam_cycles), targets, model, read_change(change))
-    except ValueError:
+        targets = np.frombuffer(message, DOUBLE, count * JOINTS, at)
+        at += targets.nbytes + 8
+        end = at + GAINS * int.from_bytes(message[at - 8 : at], "little")
+        if end - at in (GAINS, GAINS * count) and end <= len(message):
+            lines = (line.partition(b" ") for line in message[end:].splitlines())
+            changes = {range(count)[int(row)]: scene.decode(text) for row, _, text in lines}
+            return Step(checked(targets).reshape(count, JOINTS), message[at:end], changes)
+    except (IndexError, RecursionError, ValueError):
+        pass
+    raise ProtocolError("sent a malformed step")
+
+
+def read_reset(message: bytes, at: int) -> Reset:
+    try:
+        *beam, beam_cycles, cycles = checked(np.frombuffer(message, DOUBLE, 5, at + GAINS)).tolist()
+        if 0 <= beam_cycles < cycles <= MAX_RESET_CYCLES:
+            targets = checked(np.frombuffer(message, DOUBLE, int(cycles) * JOINTS, at + GAINS + 40))
+            text = message[at + GAINS + 40 + targets.nbytes :]
+            change = scene.decode(text) if text else None
+            return Reset(message[at : at + GAINS], beam, int(beam_cycles), targets.reshape(-1, JOINTS), change)
+    except (RecursionError, ValueError):
         pass
     raise ProtocolError("sent a malformed reset")
 
 
-def read_change(text: bytes) -> scene.Change | None:
-    try:
-        return scene.decode(text) if text else None
-    except (RecursionError, ValueError) as error:
-        raise ProtocolError(f"sent a malformed change: {error}") from None
-
-
-def sensors(answer: bytes, size: int) -> bytes:
-    if len(answer) != MARK + size or not answer.startswith(PERCEPT):
-        raise ProtocolError(f"sent something that is not a T1 percept: {answer[:60]!r}")
-    return answer[MARK:]
+def checked(numbers: np.ndarray) -> np.ndarray:
+    if len(numbers) and not np.abs(numbers).max() < LARGEST:  # NaN fails this too
+        raise ProtocolError("sent NaN, infinity or a huge number")
+    return numbers

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from ppomux.envs.driver import CRITIC_INPUTS, Driver, Info, Results, cannot_draw
-from ppomux.envs.robocup import binary, codec
+from ppomux.envs import seats
+from ppomux.envs.driver import CRITIC_INPUTS, PLAIN_START, Arrival, Driver, Info, Results, Start, cannot_draw
+from ppomux.envs.robocup import binary
+from ppomux.envs.robocup.binary import MAX_RESET_CYCLES
 from ppomux.envs.robocup.checks import checked, weighted_terms
 from ppomux.envs.robocup.exchange import Exchange
 from ppomux.envs.robocup.scene import Change
@@ -19,20 +21,19 @@ from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SIGHT
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
-from ppomux.net.pool import UNASKED
+from ppomux.net.pool import UNASKED, Link
 
 if TYPE_CHECKING:
     from ppomux.envs.robocup.camera import Camera
 
 # Robots start in their own half, well clear of the ball at the origin and of the goal.
 BEAM_LOW, BEAM_HIGH = (-16.0, -8.0, -math.pi), (-8.0, 8.0, math.pi)
-MAX_RESET_CYCLES = 250  # a reset is sent in one piece, and the fast server takes only so many messages at once
 
 
 class RobotDriver(Driver):
     # A stock server dies if `init` comes before its first physics step, yet it accepts connections before then.
     greeting_delay = 1.0
-    max_frame = codec.MAX_FRAME
+    max_frame = binary.MAX_FRAME
     timeout = 10.0
     stop_grace = 2.0
 
@@ -42,13 +43,10 @@ class RobotDriver(Driver):
         """`reward_weights` override the task's own, whatever it does with those. `fast`: we start fast servers."""
         self.task = task
         self.observation_space, self.action_space = task.observation_space, task.action_space
-        for name, size in (("observation", sum(task.observation_layout.values())), ("action", task.action_size)):
-            if not isinstance(space := getattr(task, f"{name}_space"), Box) or (
-                name == "action" and space.shape != (size,)
-            ):
-                raise PpomuxError(
-                    f"{type(task).__name__}.{name}_space must be a Box of {size} values, as a robot task's is"
-                )
+        if not isinstance(task.observation_space, Box):
+            raise PpomuxError(f"{type(task).__name__}.observation_space must be a Box")
+        if not isinstance(task.action_space, Box) or task.action_space.shape != (task.action_size,):
+            raise PpomuxError(f"{type(task).__name__}.action_space must be a Box of {task.action_size} values")
         self.description = {"render_fps": 1 / CYCLE, **self._describe()}
         self.max_episode_steps = task.max_episode_steps
         self._weights = dict(reward_weights or {})
@@ -57,60 +55,80 @@ class RobotDriver(Driver):
         num_envs = len(task.steps)
         if draft and task.draft_physics is None:
             raise PpomuxError("--physics draft needs a task that says what it can do without, in `draft_physics`")
-        self.exchange, self._fast = Exchange(task, draft=draft), fast
+        self.exchange, self.seats_per_server = Exchange(task, draft=draft), self.seats_per_server * fast
         self._rigid = np.array(task.draft_physics.rigid if draft and task.draft_physics else (), int)
         self._welded_at = np.broadcast_to(task.nominal_pose, JOINTS)[self._rigid]
         self._changes: dict[int, Change] = {}  # that go out with each env's next step
-        self._options: list[Info] = [{}] * num_envs
+        self._beginning: dict[int, Info] = {}  # the options of each env that is being reset
         self._limits = np.zeros(num_envs, np.int64)  # steps, where a reset's options replace the task's limit
         self._camera: Camera | None = None
 
-    def greeting(self, env: int) -> bytes:
-        return codec.INIT
+    def greeting(self, link: Link) -> bytes:
+        return self.exchange.greeting(link)
 
-    def takes_trunks(self, answer: bytes | None) -> bool:
-        return self._fast if answer is None else binary.OFFER in answer
+    def offers_seats(self, answer: bytes) -> bool:
+        return binary.OFFER in answer
 
     def hint(self, reason: str) -> str:
         if reason == UNASKED:
             return " (it runs in real time: start it with --no-realtime, so that it waits for the trainer)"
         return " (is it a RoboCup server? An official one takes only one env)"
 
-    def welcome(self, env: int, answer: bytes) -> None:
-        self.exchange.welcome(env, answer)
+    def welcome(self, link: Link, answer: bytes) -> None:
+        self.exchange.welcome(link, answer)
 
-    def reset_messages(self, env: int, seed: int | None, options: Info | None) -> Sequence[bytes]:
+    def reset_messages(self, link: Link, envs: np.ndarray, starts: Sequence[Start]) -> list[bytes]:
+        return [
+            text for env, start in zip(envs.tolist(), starts, strict=True) for text in self._reset(link, env, *start)
+        ]
+
+    def _reset(self, link: Link, env: int, seed: int | None, given: Info | None) -> list[bytes]:
         task = self.task
         if seed is not None:
             task.rngs[env] = np.random.default_rng([seed, env])  # so that runs with seeds 0 and 1 share nothing
-        self._options[env] = dict(options or {})
-        self._limits[env] = self._options[env].pop("max_episode_steps", 0)
+        options = self._beginning[env] = dict(given or {})
+        self._limits[env] = options.pop("max_episode_steps", 0)
         self._changes.pop(env, None)
         beam = task.rngs[env].uniform(BEAM_LOW, BEAM_HIGH)
-        start = task.start_scene(env, beam.copy(), self._options[env])
+        start = task.start_scene(env, beam.copy(), options)
         targets = task.reset_targets(task.rngs[env])
         if not max(task.beam_cycles, start is not None) < len(targets) <= MAX_RESET_CYCLES:
             raise PpomuxError(f"a task's reset must outlast its beam and take at most {MAX_RESET_CYCLES} cycles")
-        return self.exchange.reset(env, beam, start, checked(task, "reset_targets", targets, (len(targets), JOINTS)))
+        targets = checked(task, "reset_targets", targets, (len(targets), JOINTS))
+        return self.exchange.reset(link, env, beam, start, targets)
 
-    def step_messages(self, ids: np.ndarray, actions: Any) -> Sequence[bytes]:
+    def encode(self, ids: np.ndarray, actions: Any, restart: np.ndarray | None) -> np.ndarray:
+        """The joint targets."""
         task, actions = self.task, np.asarray(actions, np.float64)
         if actions.shape != (len(ids), task.action_size):
             raise ValueError(f"expected actions of shape {(len(ids), task.action_size)}, got {actions.shape}")
-        if math.isnan(actions.sum()):
+        if restart is not None:
+            targets, going = np.zeros((len(ids), JOINTS)), (~restart).nonzero()[0]
+            if len(going):
+                targets[going] = self.encode(ids[going], actions[going], None)
+            return targets
+        if np.count_nonzero(np.isnan(actions)):
             raise ValueError("the actions contain NaN")
         targets = checked(task, "targets", task.targets(ids, _clip(actions, task.action_limit)), (len(ids), JOINTS))
-        if len(self._rigid) and (targets.take(self._rigid, axis=1) != self._welded_at).any():
+        if len(self._rigid) and np.count_nonzero(targets.take(self._rigid, axis=1) != self._welded_at):
             raise PpomuxError(f"{type(task).__name__} moves a joint that its draft holds rigid: use --physics exact")
-        return self.exchange.steps(ids, targets, self._changes)
+        return targets
 
-    def read_reset(self, env: int, answers: Sequence[bytes]) -> None:
-        self.exchange.read_reset(env, answers)
-        self.task.steps[env] = 0
-        self.task.begin(env, self.exchange.percept([env]), self._options[env])
+    def step_messages(self, link: Link, envs: np.ndarray, rows: np.ndarray, restart: np.ndarray | None) -> list[bytes]:
+        if restart is None:
+            return [self.exchange.step(link, envs, rows, self._changes)]
+        going, ended = ~restart, envs[restart]
+        steps = self.step_messages(link, envs[going], rows[going], None) if len(ended) < len(envs) else []
+        return steps + self.reset_messages(link, ended, [PLAIN_START] * len(ended))
 
-    def read_step(self, env: int, answer: bytes) -> None:
-        self.exchange.read_step(env, answer)
+    def read(self, link: Link, answer: bytes) -> Arrival | None:
+        arrival = self.exchange.read(link, answer)
+        if arrival and self._beginning:
+            for env in seats.listed(arrival.envs, len(self._limits)):
+                if env in self._beginning and env not in arrival.spoiled:
+                    self.task.steps[env] = 0
+                    self.task.begin(env, self.exchange.percept([env]), self._beginning.pop(env))
+        return arrival
 
     def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
         task, count = self.task, len(ids)
@@ -144,7 +162,7 @@ class RobotDriver(Driver):
         checked(task, "observe", observations, (count, *task.observation_space.shape))
         return observations, rewards, terminated, truncated, info
 
-    def render_message(self) -> None:
+    def render_message(self, link: Link, env: int) -> None:
         return None
 
     def render(self, env: int, answer: bytes | None) -> np.ndarray:

@@ -1,13 +1,23 @@
-"""A bridge, as a vector env starts it. Its arguments are the `Settings` as JSON, a timeout and perhaps `survey`."""
+"""A game's server, as a vector env starts it. Its arguments are the `Settings` as JSON, a timeout and perhaps `survey`."""
 
 import sys
+from collections.abc import Callable, Sequence
 
 import msgspec
 
+from ppomux.envs.remote.server import Server, Wishes
+from ppomux.envs.seats import MAX_SEATS
 from ppomux.envs.unity.bridge import Bridge
+from ppomux.envs.unity.game import Game
 from ppomux.envs.unity.settings import Settings
 from ppomux.net.process import inherited_listener
 
-if __name__ == "__main__":
+
+def open_game(wishes: Wishes, numbers: Sequence[int], still_busy: Callable[[], None]) -> Bridge:
     settings = msgspec.json.decode(sys.argv[1], type=Settings)
-    Bridge(settings, float(sys.argv[2]), survey="survey" in sys.argv[3:]).serve(inherited_listener())
+    game = Game(settings, float(sys.argv[2]))
+    return Bridge(game, settings, len(numbers), wishes.seed_of(numbers[0]) or 0, survey="survey" in sys.argv[3:])
+
+
+if __name__ == "__main__":
+    Server(open_game, MAX_SEATS, own=True).serve(inherited_listener())

@@ -1,12 +1,13 @@
 """One running game: its process, and the gRPC call that it makes once a step. We are the server of that call."""
 
 import math
+import os
 import queue
 import shlex
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 
@@ -18,10 +19,6 @@ from ppomux.net.errors import PpomuxError
 
 START_TIMEOUT = 120.0  # seconds for a build to make its first call
 TICK = 0.1
-
-
-class GameGoneError(PpomuxError):
-    pass
 
 
 class Game:
@@ -101,12 +98,18 @@ class Game:
                 message = self._calls.get(timeout=TICK)
             except queue.Empty:
                 if self._process and (status := self._process.poll()) is not None:
-                    raise GameGoneError(f"the game ended with status {status}") from None
+                    _gone(f"the game ended with status {status}")
             else:
                 if message.header.status != messages.OK:
-                    raise GameGoneError("the game has closed")
+                    _gone("the game has closed")
                 return message.output
         raise PpomuxError(
             f"the game asked for no decision in {patience:g} s: it needs an agent whose Behavior Type is Default, "
             "with a DecisionRequester"
         )
+
+
+def _gone(reason: str) -> NoReturn:
+    """End this server. To the trainer that is a fault, which it mends by starting another."""
+    print(reason, flush=True)
+    os._exit(1)

@@ -15,23 +15,16 @@ class Seat:
     news: deque[tuple[Any, bool]] = field(default_factory=deque)  # reports not yet passed on, and if each is a first
     deciding: bool = False  # its agent wants an action now
     action: Any = None
-    spoiled: bool = False  # the next news is not the outcome of the action that its env gave last
+    asking: bool = False  # its env awaits news
 
 
 class Seats:
-    def __init__(self) -> None:
-        self._free: deque[Seat] = deque()
+    def __init__(self, count: int) -> None:
+        self.all = [Seat() for _ in range(count)]
+        self._free = deque(self.all)
         self._taken: dict[int, Seat] = {}  # by agent
         self._playing: set[int] = set()  # the agents that are within an episode, with a seat or without
         self._abandoned = False
-
-    def add(self) -> Seat:
-        self._free.append(seat := Seat())
-        return seat
-
-    def remove(self, seat: Seat) -> None:
-        self._vacate(seat)
-        self._free.remove(seat)
 
     def take_in(self, reports: Sequence[Any]) -> None:
         """One exchange's reports. An agent may end an episode and start the next in the same."""
@@ -46,15 +39,9 @@ class Seats:
                 if report.done:
                     self._free.append(self._taken.pop(report.id))
 
-    def act(self, seat: Seat, action: Any) -> None:
-        """An action counts only as the answer to the decision that the agent waits for."""
-        seat.spoiled = not seat.deciding or bool(seat.news)
-        if not seat.spoiled:
-            seat.action = action
-
     def reset(self, seat: Seat) -> None:
         """The env wants an episode's start. No agent can be reset alone, so one that is under way loses its seat."""
-        seat.news, seat.spoiled = deque(item for item in seat.news if item[1]), False
+        seat.news, seat.asking = deque(item for item in seat.news if item[1]), True
         if not seat.news:
             self._abandoned |= self._vacate(seat)
 

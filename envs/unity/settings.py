@@ -9,6 +9,8 @@ import msgspec
 from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
 
+ENV_ID = "Unity-v0"
+
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
     path: str | None = None  # of a build; without one, the editor plays

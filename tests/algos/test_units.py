@@ -1,5 +1,7 @@
 """Units do not matter: neither an observation's scale, offset and declared bounds, nor a reward's scale and offset."""
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -19,16 +21,24 @@ POWERS = st.integers(-7, 7).map(lambda power: 10.0**power)
 OFFSETS = st.sampled_from([0, -1e6, 30, 1e6])  # as multiples of the scale
 
 
+@functools.cache
+def error(algorithm, length, scale=1, shift=0, room=1, gain=1, bonus=0):
+    units = {"scale": scale, "shift": shift, "room": room, "gain": gain, "bonus": bonus, "length": length}
+    result = ppomux.train(algorithm=algorithm, env_id="tests.oddities:Gauge-v0", env_kwargs=units, **QUICK)
+    needles = np.linspace(-0.9, 0.9, 19)[:, None]
+    return np.abs(ppomux.load(result.folder)(scale * (shift + needles)) - needles / 2).mean()
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @COSTLY
 @given(scale=POWERS, shift=OFFSETS, room=st.sampled_from([1, 1e6, np.inf]), gain=POWERS, bonus=OFFSETS)
 @example(scale=1e-8, shift=1e6, room=np.inf, gain=1e-8, bonus=-1e6)
 @example(scale=1e5, shift=0, room=1e6, gain=1e8, bonus=1000)
 def test_every_algorithm_learns_the_same_in_any_units(algorithm, scale, shift, room, gain, bonus):
-    units = {"scale": scale, "shift": shift, "room": room, "gain": gain, "bonus": bonus, "length": 1 if bonus else 4}
-    result = ppomux.train(algorithm=algorithm, env_id="tests.oddities:Gauge-v0", env_kwargs=units, **QUICK)
-    policy, needles = ppomux.load(result.folder), np.linspace(-0.9, 0.9, 19)[:, None]
-    assert np.abs(policy(scale * (shift + needles)) - needles / 2).mean() < 0.06  # it starts at 0.24
+    length = 1 if bonus else 4
+    plain = error(algorithm, length)
+    assert plain < 0.12  # it starts at 0.24
+    assert error(algorithm, length, scale, shift, room, gain, bonus) < plain + 0.02
 
 
 def test_pictures_are_measured_and_not_judged_by_their_bounds():

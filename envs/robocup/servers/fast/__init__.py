@@ -1,1 +1,1 @@
-"""A lean server for the `rcssservermj` protocol, with a private world per connection. No client imports it."""
+"""A lean server for the `rcssservermj` protocol, with a private world per robot. No client imports it."""

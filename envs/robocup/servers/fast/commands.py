@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
+from ppomux.envs.robocup.binary import LARGEST
 from ppomux.envs.robocup.t1 import JOINTS, MOTORS
 from ppomux.net.errors import ProtocolError
 
-LARGEST = 1e6  # no command needs a larger number, and MuJoCo gives up on much larger ones
 _MOTOR_INDEX = {name.encode(): index for index, name in enumerate(MOTORS)}
 _INIT = re.compile(rb"\(init T1 [^ ()]+ -?[0-9]+\)")
 _EXPRESSIONS = re.compile(rb"(?:\s*+\([^()]*+\))*+\s*+")

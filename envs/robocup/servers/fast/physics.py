@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 
 import mujoco
 import numpy as np
@@ -24,6 +23,7 @@ from ppomux.net.errors import ProtocolError
 # The state that each world keeps.
 KEPT = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in ("TIME", "QPOS", "QVEL", "WARMSTART", "CTRL"))
 _SCALE = np.where(np.arange(SENSOR_VALUES) < 7, 1000.0, 100.0)  # 3 decimals for quaternion and position, else 2
+Fitting = tuple[bytes, Build]  # a robot's gains and build
 
 
 class Physics:
@@ -51,40 +51,40 @@ class Physics:
         self._builds = BuildSetter(self.model, self.model.body("torso").id)
         self.data = mujoco.MjData(self.model)
         self.standing = self.model.qpos0[: 7 + len(self.moving)].copy()
-        self._gains = b""
+        self.fitted: Fitting = (b"", BuildSetter.STOCK)
+        self.stored: list[tuple[bytes, np.ndarray]] = []  # per cycle of a reset: its commands, and the state after it
 
-        self._sensors, self._ball_from_camera = np.split(self.data.sensordata, [TORSO_VALUES + 2 * len(self.moving)])
-        self._values = np.zeros(SENSOR_VALUES)
-        self._values[TORSO_VALUES::2][list(rigid)] = list(rigid.values())
-        self._sensed = np.r_[0:TORSO_VALUES, (TORSO_VALUES + 2 * self.moving[:, None] + (0, 1)).ravel()]
-        self._to_digits = _SCALE / WIRE_TO_SI
-        self.stored: list[
-            tuple[bytes, np.ndarray]
-        ] = []  # for each cycle of a reset: its commands, and the state after it
+        # A percept is the model's sensors, each moved to its place, and the angles of the rigid joints.
+        sensed = np.r_[0:TORSO_VALUES, (TORSO_VALUES + 2 * self.moving[:, None] + (0, 1)).ravel()]
+        self._order = np.zeros(SENSOR_VALUES, np.intp)
+        self._order[sensed] = np.arange(len(sensed))
+        self._to_digits = np.isin(np.arange(SENSOR_VALUES), sensed) * _SCALE / WIRE_TO_SI
+        self._welded = np.zeros(SENSOR_VALUES)
+        self._welded[TORSO_VALUES::2][list(rigid)] = list(rigid.values())
+        self._welded *= _SCALE / WIRE_TO_SI
 
-    def load(self, state: np.ndarray, gains: bytes, build: Build) -> None:
-        """Give a world its turn. Gains and masses live in the model, and are mostly there already."""
+    def fit(self, fitting: Fitting) -> None:
+        """Gains and masses live in the model, so a world with others must put its own there before its turn."""
+        gains, build = self.fitted = fitting
         self._builds.set(build)
-        mujoco.mj_setState(self.model, self.data, state, KEPT)
-        if gains != self._gains:
-            self._gains = gains
-            self.model.actuator_biasprm[:, 1:3] = -np.frombuffer(gains).reshape(JOINTS, 2)[self.moving]
+        self.model.actuator_biasprm[:, 1:3] = -np.frombuffer(gains).reshape(JOINTS, 2)[self.moving]
 
-    def sense(self) -> np.ndarray:
-        """The sensor values of the last step, in the wire's units and cut to its digits."""
-        self._values[self._sensed] = self._sensors
-        return np.trunc(self._values * self._to_digits) / _SCALE
+    def sense(self, readings: np.ndarray) -> np.ndarray:
+        """From rows of MuJoCo's sensor data to the wire's order and units, cut to its digits."""
+        return np.trunc(readings.take(self._order, axis=1) * self._to_digits + self._welded) / _SCALE
 
-    def see(self) -> list[float]:
+    def see(self, readings: np.ndarray) -> np.ndarray:
         """The ball's distance, azimuth and elevation as vision reports them, or zeros if it is out of view."""
-        x, y, z = self._ball_from_camera.tolist()
-        polar = math.hypot(x, y, z), math.degrees(math.atan2(y, x)), math.degrees(math.atan2(z, math.hypot(x, y)))
-        seen = [math.trunc(100 * value) / 100 for value in polar]
-        return seen if max(map(abs, seen[1:])) <= FIELD_OF_VIEW else [0.0] * 3
+        x, y, z = readings[:, -3:].T
+        level = np.hypot(x, y)
+        seen = (
+            np.trunc(100 * np.array([np.hypot(level, z), *np.degrees([np.arctan2(y, x), np.arctan2(z, level)])])) / 100
+        )
+        return (seen * (np.abs(seen[1:]).max(0) <= FIELD_OF_VIEW)).T
 
 
 @functools.lru_cache(maxsize=16)
-def physics_for(model: bytes) -> Physics:
+def physics_for(model: str) -> Physics:
     try:
         return Physics(**json.loads(model))
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:

@@ -2,65 +2,65 @@
 
 import logging
 import socket
+import time
 
 import mujoco
 
-from ppomux.envs.robocup import binary
-from ppomux.envs.robocup.codec import MAX_FRAME
+from ppomux.envs.robocup import binary, codec
+from ppomux.envs.robocup.servers.fast.clients import Agent, Trainer
 from ppomux.envs.robocup.servers.fast.physics import physics_for
-from ppomux.envs.robocup.servers.fast.robot import MAX_BURST, Robot
+from ppomux.envs.seats import HOLD, MAX_SEATS
 from ppomux.net.errors import ProtocolError
-from ppomux.net.mux import Line, Mux
+from ppomux.net.mux import Connection, Mux
 
+MAX_BURST = 256  # messages that a robot may send without waiting for answers
 logger = logging.getLogger("ppomux")  # unlike print, it outlives a closed pipe and a full disk
 
 
 def serve(listener: socket.socket) -> None:
-    """Serve robots until the process ends. A client that misbehaves loses its own line and nothing else."""
+    """Serve robots until the process ends. A client that misbehaves loses its own connection and nothing else."""
     mujoco.set_mju_user_warning(logger.warning)  # rather than into MUJOCO_LOG.TXT in the working directory
     physics_for(binary.PLAIN_MODEL)
-    mux = Mux(MAX_FRAME, listener)
+    mux = Mux(codec.MAX_FRAME, listener)
     while True:
-        requests = [(line, messages) for line, messages in mux.poll(None) if isinstance(messages, list)]
-        # A command is answered with the percept from before it. So everyone gets an answer first, and their policies
-        # think while the physics runs. The rest goes in stages too, as each runs faster when repeated in a row.
-        for line, messages in requests:
-            if line.owner and not messages[0].startswith(binary.RESET):
-                mux.send(line, line.owner.answer(messages[0]))
-        mux.flush()
-        for line, messages in requests:
-            try:
-                _obey(mux, line, messages)
-            except Exception as error:  # whatever a client has caused must not end the others' server
-                _drop(mux, line, error)
-        mux.flush()
-        for line, _ in requests:
-            try:
-                if not line.closed:
-                    line.owner.world.step()
-            except mujoco.FatalError as error:
-                _drop(mux, line, error)
+        requests = [(connection, messages) for connection, messages in mux.poll(1.0) if isinstance(messages, list)]
+        for stage in (_answer, _catch_up):  # everyone is answered before anyone's physics runs
+            for connection, messages in requests:
+                try:
+                    if not connection.closed:
+                        stage(mux, connection, messages)
+                except Exception as error:  # whatever a client has caused must not end the others' server
+                    logger.warning("dropped a client that %s", error)
+                    if messages[0].startswith(binary.GREETING):
+                        mux.send(connection, f"the client {error}".encode())
+                    mux.drop(connection)
 
 
-def _obey(mux: Mux, line: Line, messages: list[bytes]) -> None:
-    """Run a cycle per message, up to the step of the last one, and send the answers that are still due."""
-    if len(messages) > MAX_BURST:
+def _answer(mux: Mux, connection: Connection, messages: list[bytes]) -> None:
+    if len(messages) > MAX_BURST + (connection.owner.worlds.count - 1 if connection.owner else 0):
         raise ProtocolError(f"sent more than {MAX_BURST} messages at once")
-    answers = []
-    for number, message in enumerate(messages):
-        if line.owner is None:
-            line.owner = Robot(message)
-            answers.append(line.owner.welcome())
-            continue
-        if number:
-            line.owner.world.step()
-        line.owner.obey(message)
-        if number or message.startswith(binary.RESET):
-            answers.append(line.owner.answer(message))
+    answers, due = [], time.monotonic() + HOLD
+    for message in messages:
+        if message.startswith(binary.GREETING):
+            _seat(mux, connection, message)
+            answers.append(connection.owner.welcome)
+        elif connection.owner is None:
+            connection.owner = Agent(message)
+            answers.append(connection.owner.welcome)
+        else:
+            answers.append(connection.owner.answer(message))
+        if time.monotonic() > due:  # many resets take long, and the client must not think us frozen
+            mux.send(connection, *answers)
+            answers, due = [], time.monotonic() + HOLD
     if answers:
-        mux.send(line, *answers)
+        mux.send(connection, *answers)
 
 
-def _drop(mux: Mux, line: Line, error: Exception) -> None:
-    logger.warning("dropped a client: %s", error)
-    mux.drop(line)
+def _catch_up(mux: Mux, connection: Connection, messages: list[bytes]) -> None:
+    connection.owner.catch_up()
+
+
+def _seat(mux: Mux, connection: Connection, greeting: bytes) -> None:
+    taken = sum(other.owner.worlds.count for other in mux.connections() if other.owner and other is not connection)
+    connection.owner = Trainer(greeting, MAX_SEATS - taken)
+    connection.deframer.max_frame = connection.backlog = binary.MAX_FRAME

@@ -1,0 +1,158 @@
+"""The private worlds of one connection's robots in the fast server, as arrays with a row per robot."""
+
+import math
+from collections.abc import Sequence
+
+import mujoco
+import numpy as np
+
+from ppomux.envs.robocup.binary import GAINS, Reset, checked
+from ppomux.envs.robocup.scene import Change
+from ppomux.envs.robocup.servers import staging
+from ppomux.envs.robocup.servers.fast.physics import KEPT, Physics
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SENSOR_VALUES, SIGHT, TRUTH
+from ppomux.envs.seats import ALL, Rows, listed
+
+SPAWN = [-3.0, 21.0, -90.0]  # where the official server puts a team's first player
+FIRST_GAINS = np.ones(2 * JOINTS).tobytes()
+_ORIGIN = [0.0, 0.0, 0.0]
+_STOCK = staging.BuildSetter.STOCK
+
+
+class Worlds:
+    """Each is a robot on a plane. `sensed` is always ready before the next command comes, as in the official match
+    loop. Its row is NaN from when a world's physics diverges until that is reset.
+    """
+
+    def __init__(self, physics: Physics, count: int) -> None:
+        self.physics, self.count, model = physics, count, physics.model
+        self._states = np.zeros((count, mujoco.mj_stateSize(model, KEPT)))
+        parts = np.split(self._states, np.cumsum([1, model.nq, model.nv, model.nv]), axis=1)
+        self.time, (poses, motions, self._warm_start, self.control) = parts[0][:, 0], parts[1:]
+        self.pose, self._ball_pose = np.split(poses, [len(physics.standing)], axis=1)
+        self._motion, self._ball_motion = np.split(motions, [len(physics.standing) - 1], axis=1)
+        self._readings = np.zeros((count, model.nsensordata))
+        self._rows = list(zip(self._states, self._readings, strict=True))
+        self._fittings = [(FIRST_GAINS, _STOCK)] * count
+        self._shared_gains = b""  # the set that all have, if they have the same
+        self._per_degree = np.zeros_like(self.control)  # of a motor's target
+        self._looks, self._lost = np.zeros((2, count), bool)
+        self.sensed = np.zeros((count, TRUTH.stop if physics.has_ball else SENSOR_VALUES))
+
+        poses[:], self.time[:] = model.qpos0, 1.0  # MuJoCo sets the time to 0 when it gives up, which must show
+        self.beam(0, SPAWN)
+        self._spawned = self._states[0].copy()
+        physics.fit(self._fittings[0])
+        mujoco.mj_setState(model, physics.data, self._spawned, KEPT)
+        mujoco.mj_forward(model, physics.data)
+        self._states[:], self._readings[:] = self._spawned, physics.data.sensordata
+        self._sense(ALL)
+
+    def set_gains(self, where: Rows, gains: bytes) -> None:
+        """One set for all these robots, or one each."""
+        if gains != self._shared_gains:
+            table = checked(np.frombuffer(gains)).reshape(-1, JOINTS, 2)
+            self._per_degree[where] = np.radians(table[:, self.physics.moving, 0])
+            for row, seat in enumerate(listed(where, self.count)):
+                own = gains if len(table) == 1 else gains[row * GAINS : (row + 1) * GAINS]
+                self._fittings[seat] = own, self._fittings[seat][1]
+            self._shared_gains = gains if len(table) == 1 and where is ALL else b""
+
+    def aim(self, where: Rows | int, angles: np.ndarray) -> None:
+        """Make the motors plain position servos with these targets."""
+        self.control[where] = self._per_degree[where] * angles.take(self.physics.moving, axis=-1)
+
+    def step(self, where: Rows) -> None:
+        self._advance(listed(where, self.count))
+        self._sense(where)
+
+    def _advance(self, seats: Sequence[int]) -> None:
+        """The worlds take turns in one `MjData`. `mujoco.rollout` would lose the solver's warm start between cycles."""
+        physics, fittings, rows = self.physics, self._fittings, self._rows
+        model, data, substeps, sensors = physics.model, physics.data, physics.substeps, physics.data.sensordata
+        for seat in seats:
+            state, readings = rows[seat]
+            if fittings[seat] != physics.fitted:
+                physics.fit(fittings[seat])
+            due = state[0] + 0.99 * CYCLE
+            mujoco.mj_setState(model, data, state, KEPT)
+            try:
+                mujoco.mj_step(model, data, substeps)
+            except mujoco.FatalError:
+                mujoco.mj_resetData(model, data)  # the next world must not inherit a half-done step
+            mujoco.mj_getState(model, data, state, KEPT)
+            readings[:] = sensors
+            if state[0] < due:  # MuJoCo gives up by resetting, and the clock with the rest
+                state[:], self._lost[seat] = self._spawned, True
+
+    def change(self, seat: int, change: Change | None) -> None:
+        if change:
+            staging.move_robot(change, self.pose[seat], self._motion[seat], self.physics.moving)
+            gains, build = self._fittings[seat]
+            self._fittings[seat] = gains, staging.rebuilt(build, change)
+            if self.physics.has_ball:
+                staging.move_ball(change, self._ball_pose[seat], self._ball_motion[seat])
+
+    def reset(self, seat: int, reset: Reset) -> None:
+        """Run a reset up to the step of its last cycle."""
+        self.set_gains(alone := slice(seat, seat + 1), reset.gains)
+        self._fittings[seat], self._lost[seat] = (self._fittings[seat][0], _STOCK), False
+        first = self._recall(seat, reset) if self.physics.is_draft and reset.beam_cycles and not reset.change else 0
+        for cycle in range(first, len(reset.targets)):
+            if cycle < reset.beam_cycles:
+                self.beam(seat, reset.beam)
+            if cycle == max(0, reset.beam_cycles - 1):
+                self.change(seat, reset.change)
+            self.aim(seat, reset.targets[cycle])
+            if cycle < len(reset.targets) - 1:
+                self._advance([seat])
+        self._looks[seat] = len(reset.targets) % 2  # the ball is seen in a reset's second percept, and every other one
+        self._sense(alone)
+
+    def _sense(self, where: Rows) -> None:
+        readings = self._readings[where]
+        self.sensed[where, :SENSOR_VALUES] = self.physics.sense(readings)
+        if self.physics.has_ball:
+            self._looks[where] ^= True
+            self.sensed[where, SIGHT] = self.physics.see(readings) * self._looks[where, None]
+            self.sensed[where, TRUTH] = np.hstack([self._ball_pose[where, :3], self._ball_motion[where, :3]])
+        if np.count_nonzero(self._lost):
+            self.sensed[self._lost] = np.nan
+
+    def _recall(self, seat: int, reset: Reset) -> int:
+        """Skip the cycles that this reset has in common with the last one on this model. Return how many.
+
+        Their states are stored for a beam to the origin. A plane is the same everywhere, so one is then moved into
+        place; only its friction is not quite the same in all directions, which is why exact physics does without.
+        """
+        state, stored, told = self._states[seat], self.physics.stored, [reset.gains + bytes([reset.beam_cycles])]
+        told += [targets.tobytes() for targets in reset.targets[:-2]]  # one cycle must still run, for its percept
+        shared = next((n for n, (old, new) in enumerate(zip(stored, told, strict=False)) if old[0] != new), None)
+        if shared is None and len(stored) >= len(told):
+            shared = len(told)
+        if shared is None or shared <= reset.beam_cycles:
+            stored[:], shared = [(told[0], state.copy())], len(told)
+            for cycle, targets in enumerate(reset.targets[:-2]):
+                if cycle < reset.beam_cycles:
+                    self.beam(seat, _ORIGIN)
+                self.aim(seat, targets)
+                self._advance([seat])
+                stored.append((told[cycle + 1], state.copy()))
+        state[1:] = stored[shared - 1][1][1:]
+        self._move(seat, reset.beam)
+        return shared - 1
+
+    def beam(self, seat: int, place: Sequence[float]) -> None:
+        self.pose[seat] = self.physics.standing
+        self.pose[seat, :2] = self._motion[seat] = 0
+        self._warm_start[seat] = 0  # an old one would tie this episode to the last
+        self._move(seat, place)
+
+    def _move(self, seat: int, place: Sequence[float]) -> None:
+        """Turn the robot about the origin, and shift it. Every robot is on the left team."""
+        (x, y, heading), pose = place, self.pose[seat]
+        turn = np.array([math.cos(math.radians(heading) / 2), 0, 0, math.sin(math.radians(heading) / 2)])
+        for vector in (pose[:3], self._motion[seat, :3], self._warm_start[seat, :3]):
+            mujoco.mju_rotVecQuat(vector, vector.copy(), turn)
+        mujoco.mju_mulQuat(pose[3:7], turn, pose[3:7].copy())
+        pose[:2] += -abs(x), y
