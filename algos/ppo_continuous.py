@@ -127,6 +127,7 @@ class Normalizer(nn.Module):
     mean: Tensor
     var: Tensor
     count: Tensor
+    std: Tensor
 
     def __init__(self, mean: Any = 0.0, std: Any = 1.0, clip: bool = True) -> None:
         """`mean` and `std` give the shape, and stand until the first update."""
@@ -135,13 +136,15 @@ class Normalizer(nn.Module):
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
         self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float64) ** 2)
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("std", self.var.sqrt(), persistent=False)
+        self.register_load_state_dict_post_hook(Normalizer.refresh)
 
-    def std(self) -> Tensor:
+    def refresh(self, *_: Any) -> None:
         """Nothing was learned about a value that never varied, so it gets an infinite spread, which turns it into 0."""
-        return torch.where(self.var > (1e-13 * self.mean) ** 2, self.var.sqrt(), math.inf)
+        self.std = torch.where(self.var > (1e-13 * self.mean) ** 2, self.var.sqrt(), math.inf)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std()).float().clamp(-self.limit, self.limit)
+        return ((x - self.mean) / self.std).float().clamp(-self.limit, self.limit)
 
     def update(self, x: Tensor) -> None:
         count, mean, var = moments(x.double())
@@ -149,6 +152,7 @@ class Normalizer(nn.Module):
         share = count / self.count.clamp(min=1)
         self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean) ** 2)
         self.mean.lerp_(mean, share)
+        self.refresh()
 
     def absorb(self, x: Tensor, rows: Tensor) -> Tensor:
         """Standardise `x` as the policy saw it, and only then take in its `rows`. The first time, measure first."""
@@ -282,7 +286,7 @@ def scale_rewards(rollout: Rollout, normalizer: Normalizer, gamma: float) -> Ten
         returns[t] = rollout.running_return = (gamma * rollout.running_return + reward) * valid
     normalizer.update(normalizer.mean.new_tensor(returns[rollout.valid]))
     rewards, passed_on = map(normalizer.mean.new_tensor, (rollout.rewards, gamma * ~rollout.terminated))
-    return (rewards - (1 - passed_on) * normalizer.mean) / normalizer.std()
+    return (rewards - (1 - passed_on) * normalizer.mean) / normalizer.std
 
 
 def gae(rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:

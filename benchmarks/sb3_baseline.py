@@ -20,6 +20,7 @@ from ppomux.envs.robocup.driver import RobotDriver
 from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.net.address import Address
 from ppomux.net.framing import frame
+from ppomux.net.pool import Link
 from ppomux.net.process import ServerProcess
 
 ONLY, STEPPED = np.array([0]), np.array([True])
@@ -29,24 +30,26 @@ class BlockingStand(gym.Env):
     """T1Stand-v0 over a plain blocking socket. It has ppomux's own parser and task, so those cost both sides alike."""
 
     def __init__(self, address: Address) -> None:
-        self.driver = RobotDriver(Stand(1))  # which speaks text until it is told of a better offer
+        self.driver = RobotDriver(Stand(1))
+        self.link = Link(address, range(1), seated=False)
         self.observation_space, self.action_space = self.driver.observation_space, self.driver.action_space
         self.sock = socket.create_connection(address)
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.incoming = self.sock.makefile("rb")
-        self.ask(self.driver.greeting(0))
+        self.ask(self.driver.greeting(self.link))
 
     def ask(self, message: bytes) -> bytes:
         self.sock.sendall(frame(message))
         return self.incoming.read(int.from_bytes(self.incoming.read(4), "big"))
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
-        answers = [self.ask(message) for message in self.driver.reset_messages(0, seed, None)]
-        self.driver.read_reset(0, answers)
+        for message in self.driver.reset_messages(self.link, ONLY, [(seed, None)]):
+            self.driver.read(self.link, self.ask(message))
         return self.driver.results(ONLY, ~STEPPED)[0][0], {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        self.driver.read_step(0, self.ask(self.driver.step_messages(ONLY, action[None])[0]))
+        (message,) = self.driver.step_messages(self.link, ONLY, self.driver.encode(ONLY, action[None], None), None)
+        self.driver.read(self.link, self.ask(message))
         obs, rewards, terminated, truncated, _ = self.driver.results(ONLY, STEPPED)
         return obs[0], rewards[0], terminated[0], truncated[0], {}
 

@@ -6,6 +6,7 @@ import os
 import resource
 import selectors
 import socket
+import time
 from typing import Any
 
 from ppomux.net.address import Address, family
@@ -14,6 +15,7 @@ from ppomux.net.framing import Deframer, frame
 
 MAX_CONNECTIONS = 4096  # the most that one listener keeps open; further ones are closed at once
 MAX_UNSENT = 1 << 20  # bytes that may already be waiting for a peer when more are sent to it
+BRISK = 0.0015  # seconds between requests, up to which a server stays awake
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
 
@@ -48,7 +50,7 @@ class Mux:
         self._selector = selectors.DefaultSelector()
         self._events: list[Event] = []
         self._inbox = memoryview(bytearray(1 << 20))
-        self._listener = listener
+        self._listener, self._brisk = listener, False
         if listener:
             listener.setblocking(False)
             self._selector.register(listener, _READ)
@@ -93,6 +95,19 @@ class Mux:
                 if ready & _WRITE and not connection.closed:
                     self._drain(connection)
         events, self._events = self._events, []
+        return events
+
+    def next_requests(self) -> list[Event]:
+        """A server's `poll`. While requests follow each other closely, it stays awake between them.
+
+        A core that has gone to sleep takes longer to wake than a cheap env takes to step. Any other process that wants
+        the core gets it. The wait ends after a second, as a signal that comes just before it is only seen after it.
+        """
+        began = time.monotonic()
+        while not (events := self.poll(0 if self._brisk else 1.0)) and self._brisk:
+            os.sched_yield()
+            self._brisk = time.monotonic() < began + BRISK
+        self._brisk = bool(events) and time.monotonic() < began + BRISK
         return events
 
     def drop(self, connection: Connection) -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -14,9 +15,14 @@ from hypothesis import HealthCheck, Phase, settings
 from ppomux.algos import ppo_continuous
 from ppomux.algos.support import agent, checkpoint
 from ppomux.algos.support.launch import parse
+from ppomux.envs.remote import server, wire
+from ppomux.envs.remote.driver import RemoteDriver
+from ppomux.envs.remote.separate import Separate
+from ppomux.envs.remote.table import Answer
 from ppomux.envs.robocup import binary
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame
+from ppomux.net.pool import Link
 
 ROOT = Path(__file__).parent.parent
 PRETRAINED = ROOT / "runs" / "pretrained"
@@ -72,8 +78,8 @@ def time_out(envs, ids, when=lambda: True):
     pool, usual = envs._pool, envs._pool.on_tick
 
     def tick():
-        if when() and (waiting := [pool.links[env] for env in ids if pool.links[env].awaited]):
-            waiting[0].deadline -= pool._timeout
+        if when() and (waiting := [link for link in map(envs._link_of, ids) if link.awaited]):
+            waiting[0].deadline -= waiting[0].patience
             pool.on_tick = usual
 
     pool.on_tick = tick
@@ -140,6 +146,34 @@ def stock_server(flags="--no-realtime", stepped=False):
         yield port
 
 
+class Wired:
+    """A server's table and the trainer's driver, joined without a socket."""
+
+    def __init__(self, envs, seated=True):
+        self.table, self.ids = Separate(envs, "Wired"), np.arange(len(envs))
+        self.driver, self.link = (
+            RemoteDriver("Wired", len(envs), 1),
+            Link(Address(LOOPBACK, 0), range(len(envs)), seated),
+        )
+        self.hello = wire.GREETINGS[1 + seated] + json.dumps(self.table.hello).encode()
+        self.driver.welcome(self.link, self.hello)
+
+    def answers(self, request):
+        if not self.link.seated:
+            return [server._for_one_env(self.table, request)]
+        sent = []
+        answer = Answer(self.table.size, lambda *messages: sent.extend(messages))
+        answer.finish(server._for_seats(self.table, request, answer))
+        answer.flush()
+        return sent
+
+    def step(self, actions):
+        (request,) = self.driver.step_messages(self.link, self.ids, self.driver.encode(self.ids, actions, None), None)
+        for answer in self.answers(request):
+            self.driver.read(self.link, answer)
+        return self.driver.results(self.ids, self.ids >= 0)
+
+
 class Client:
     """A blocking connection."""
 
@@ -164,15 +198,16 @@ class Client:
 def tampering_proxy(address, tamper):
     """Relays to a real server. `tamper(answer)` returns the raw bytes to pass back, or None to hang up.
 
-    It hides the fast server's offer, so robots speak text through it.
+    It hides every offer of seats, so each env has a connection of its own through it.
     """
     listener = listen(Address(LOOPBACK, 0))
 
     def relay(sock):
         with contextlib.suppress(OSError), sock, sock.makefile("rb") as file, contextlib.closing(Client(address)) as up:
-            while (head := file.read(4)) and (
-                data := tamper(up.ask(file.read(int.from_bytes(head, "big"))).replace(binary.OFFER, b""))
-            ) is not None:
+            while head := file.read(4):
+                answer = up.ask(file.read(int.from_bytes(head, "big")))
+                if (data := tamper(answer.replace(binary.OFFER, b"").replace(b'"seats"', b'"other"'))) is None:
+                    return
                 sock.sendall(data)
 
     def accept():

@@ -51,8 +51,8 @@ def _arrays(agent: Stacked) -> dict[str, Any]:
             raise PpomuxError(_ADVICE)
     (weight, bias), bounds = layers[-1], agent.bounds
     layers[-1] = bounds.scale[:, None] * weight, bounds.scale * bias + bounds.centre
-    scaler = agent.obs_normalizer
-    tensors = {"obs_mean": scaler.mean, "obs_std": scaler.std(), "action_low": bounds.low, "action_high": bounds.high}
+    scaler: Any = agent.obs_normalizer
+    tensors = {"obs_mean": scaler.mean, "obs_std": scaler.std, "action_low": bounds.low, "action_high": bounds.high}
     for number, (weight, bias) in enumerate(layers):
         tensors |= {f"weight_{number}": weight, f"bias_{number}": bias}
     arrays = {name: tensor.detach().numpy() for name, tensor in tensors.items()}

@@ -38,7 +38,7 @@ def precision_for(agent: Any) -> torch.dtype:
         if (
             name.endswith("obs_normalizer")
             and scaler.mean.dtype == torch.float64
-            and (scaler.mean.abs() > 1e5 * scaler.std()).any()
+            and (scaler.mean.abs() > 1e5 * scaler.std).any()
         ):
             return torch.float64
     agent.float()
@@ -80,7 +80,7 @@ def trace(
         )
     assert program
     model = program.model_proto
-    graph = model.graph
+    graph: Any = model.graph
     for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output, *graph.initializer):
         del part.metadata_props[:]  # the exporter's notes, with stack traces and the paths of this installation
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)  # so that older runtimes load it

@@ -74,7 +74,8 @@ class Native(Table):
         if np.shape(rewards) != (self.size,):
             raise PpomuxError(f"{self._name} must give one reward for each env, and gave shape {np.shape(rewards)}")
         rows = self.observations.pack_batch(observations, self.size, PpomuxError)
-        outcomes = wire.Outcomes(rewards, rows, *np.array([terminated, truncated], bool), self._columns(info))
+        endings = np.asarray(terminated, bool), np.asarray(truncated, bool)
+        outcomes = wire.Outcomes(np.asarray(rewards), rows, *endings, self._columns(info))
         told, self._ended = ~self._starting | self._ended, outcomes.terminated | outcomes.truncated
         if self._mode == AutoresetMode.NEXT_STEP or not self._ended.any():
             self._tell(told, outcomes, answer)

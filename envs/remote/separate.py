@@ -71,11 +71,11 @@ class Separate(Table):
     def _outcome(
         self, env: gym.Env, seen: Any, reward: float, terminated: bool, truncated: bool, info: dict
     ) -> Outcome:
-        if (mask := self._mask(env, seen, info)) is not None:
+        if (self._masks.size or "action_mask" in info) and (mask := self._mask(env, seen, info)) is not None:
             info = info | {"action_mask": self._masks.flat_or_objection(mask, ended=terminated or truncated)}
-        if isinstance(whole := info.get("episode"), dict) and "r" in whole:  # from a wrapper that sees the whole game
-            info = info | {"metric_score": whole["r"]}
-        return self.observations.pack(seen), reward, bool(terminated), bool(truncated), info
+        if "episode" in info and isinstance(whole := info["episode"], dict) and "r" in whole:
+            info = info | {"metric_score": whole["r"]}  # from a wrapper that sees the whole game
+        return self.observations.pack(seen), reward, terminated, truncated, info
 
     def _mask(self, env: gym.Env, observation: Any, info: dict) -> Any:
         if "action_mask" in info:
@@ -83,7 +83,7 @@ class Separate(Table):
         if self._masked:
             found = env.get_wrapper_attr("action_masks")
             return found() if callable(found) else found
-        return observation.get("action_mask") if self._masks.size and isinstance(observation, dict) else None
+        return observation.get("action_mask") if isinstance(observation, dict) else None
 
     def set_progress(self, share: float) -> None:
         for env in self._envs:

@@ -93,7 +93,7 @@ class Server:
         self._mux = Mux(wire.MAX_FRAME, listener)
         try:
             while True:
-                for connection, requests in self._mux.poll(1.0):  # a SIGTERM just before the wait is seen after it
+                for connection, requests in self._mux.next_requests():
                     if isinstance(requests, list):
                         self._serve(connection, requests)
                     if connection.closed:

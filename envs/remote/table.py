@@ -1,5 +1,6 @@
 """What lies behind the seats of a connection, and how it answers. No I/O."""
 
+import operator
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -59,7 +60,7 @@ class Answer:
     def _pack(self) -> None:
         held, self._held = self._held, {}
         for rows in held.values():
-            self._pack_alike(sorted(rows, key=lambda row: row[0]))
+            self._pack_alike(sorted(rows, key=operator.itemgetter(0)))
 
     def _pack_alike(self, rows: Sequence[tuple[int, Outcome]]) -> None:
         """Rows share a message if their infos make columns. Text does not, nor do arrays that differ in shape."""
@@ -77,7 +78,7 @@ class Answer:
             elif isinstance(first, str):
                 info[key] = first
         packed = np.frombuffer(b"".join(observations), np.uint8).reshape(len(rows), -1)
-        endings = np.array(terminated, bool), np.array(truncated, bool)
+        endings = np.fromiter(map(bool, terminated), bool), np.fromiter(map(bool, truncated), bool)
         self.add_batch(those, wire.Outcomes(np.array(rewards), packed, *endings, info))
 
 

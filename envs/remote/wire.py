@@ -129,7 +129,7 @@ class Layout:
 
     def not_finite(self, rows: np.ndarray) -> dict[int, str]:
         """The rows that hold NaN or infinity, each with words for that."""
-        found = {}
+        found: dict[int, str] = {}
         for leaf in self._floats:
             values = self._leaf(rows, leaf)
             if np.count_nonzero(finite := np.isfinite(values)) < values.size:
@@ -172,8 +172,11 @@ def read_outcomes(message: bytes, size: int, layout: Layout) -> tuple[seats.Rows
     info = {key: np.full(count, v, object) if isinstance(v, str) else v for key, v in unpack_info(message, end).items()}
     if any(column.shape[:1] != (count,) for column in info.values()):
         raise ProtocolError("sent an info that does not have a row for each seat")
-    terminated, truncated = np.ndarray((2, count), np.uint8, message, end - 2 * count) != 0
-    return where, Outcomes(np.ndarray(count, _DOUBLE, message, at), observations, terminated, truncated, info)
+    rewards, endings = (
+        np.ndarray(count, _DOUBLE, message, at),
+        np.ndarray(2 * count, np.uint8, message, end - 2 * count),
+    )
+    return where, Outcomes(rewards, observations, endings[:count], endings[count:], info)
 
 
 def read_outcome(message: bytes, layout: Layout) -> Outcomes:

@@ -106,6 +106,6 @@ def read_reset(message: bytes, at: int) -> Reset:
 
 
 def checked(numbers: np.ndarray) -> np.ndarray:
-    if len(numbers) and not np.abs(numbers).max() < LARGEST:  # NaN fails this too
+    if np.count_nonzero(np.abs(numbers) < LARGEST) < len(numbers):  # NaN fails this too
         raise ProtocolError("sent NaN, infinity or a huge number")
     return numbers

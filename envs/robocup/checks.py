@@ -1,6 +1,5 @@
 """Catches a task's slips where they happen, before they pass for numbers."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,10 @@ def checked(task: Task, method: str, values: Any, shape: tuple[int, ...]) -> np.
     if values.shape != shape:
         advice = ", as its observation_layout adds up to" if method == "observe" else ""
         raise PpomuxError(f"{type(task).__name__}.{method} gave shape {values.shape}, not {shape}{advice}")
-    if not math.isfinite(values.sum()):
+    if np.count_nonzero(np.isfinite(values)) < values.size:
         wrong = ~np.isfinite(values.reshape(len(values), -1))
         row = int(wrong.any(1).argmax())
-        where = first_value("its result", values[row, ...], wrong[row]) if wrong.any() else "it is too large"
+        where = first_value("its result", values[row, ...], wrong[row])
         raise PpomuxError(f"{type(task).__name__}.{method} must give finite numbers, but for one robot {where}")
     return values
 
@@ -28,8 +27,9 @@ def weighted_terms(task: Task, terms: dict[str, np.ndarray], weights: dict[str, 
     """The reward terms times their weights, [term, robot]."""
     try:
         table = np.array([terms[name] for name in weights], float).reshape(len(weights), count)
-        if math.isfinite(table.sum()):
-            return table * np.array(list(weights.values()))[:, None]
+        table *= np.fromiter(weights.values(), float)[:, None]
+        if np.count_nonzero(np.isfinite(table)) == table.size:
+            return table
     except (KeyError, ValueError):
         pass
     for name in weights:

@@ -1,6 +1,7 @@
 """Runs a `Task` over the `rcssservermj` protocol."""
 
 import ctypes.util
+import functools
 import math
 import os
 import sys
@@ -17,7 +18,7 @@ from ppomux.envs.robocup.binary import MAX_RESET_CYCLES
 from ppomux.envs.robocup.checks import checked, weighted_terms
 from ppomux.envs.robocup.exchange import Exchange
 from ppomux.envs.robocup.scene import Change
-from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SIGHT
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SIGHT, Percept
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
@@ -133,27 +134,16 @@ class RobotDriver(Driver):
     def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
         task, count = self.task, len(ids)
         percept = self.exchange.percept(ids)
-        rewards, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
-        info: Info = {}
-        if moved := int(np.count_nonzero(stepped)):
-            rows, their_percept = (slice(None), percept) if moved == count else (stepped, percept[stepped])
-            movers = ids[rows]
-            task.steps[movers] += 1
-            terms, terminated[rows] = task.advance(movers, their_percept)
-            self._changes |= task.change_scene(movers, their_percept)
-            weights = task.weights | self._weights
-            weighted = np.zeros((len(weights), count))
-            weighted[:, rows] = weighted_terms(task, terms, weights, moved)
-            rewards[rows] = task.reward(weighted.sum(0)[rows], terminated[rows])
-            checked(task, "reward", rewards, (count,))
-            limits = np.where(self._limits[movers], self._limits[movers], task.max_episode_steps)
-            truncated[rows] = (task.steps[movers] >= limits) | task.should_truncate(movers, their_percept)
-            for name, term, present in zip(weights, weighted, stepped[None].repeat(len(weights), 0), strict=True):
-                info[f"reward_{name}"], info[f"_reward_{name}"] = term, present
-            for row in (terminated | truncated).nonzero()[0]:
-                for name, value in task.metrics(int(ids[row]), bool(terminated[row])).items():
-                    info.setdefault(f"metric_{name}", np.zeros(count))[row] = value
-                    info.setdefault(f"_metric_{name}", np.zeros(count, bool))[row] = True
+        if (moved := np.count_nonzero(stepped)) == count:
+            rewards, terminated, truncated, info = self._advance(ids, percept)
+        else:  # the others have just been reset, or have lost their server
+            rewards, terminated, truncated, info = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), {}
+            if moved:
+                rows = stepped.nonzero()[0]
+                rewards[rows], terminated[rows], truncated[rows], theirs = self._advance(ids[rows], percept[rows])
+                for key, column in theirs.items():
+                    info[key] = np.zeros(count, column.dtype)
+                    info[key][rows] = column
         if (extra := task.critic_inputs(ids, percept)) is not None:
             info[CRITIC_INPUTS] = checked(task, "critic_inputs", np.array(extra), (count, np.shape(extra)[-1]))
             info[f"_{CRITIC_INPUTS}"] = np.ones(count, bool)
@@ -161,6 +151,26 @@ class RobotDriver(Driver):
         observations = _clip(observations, task.observation_limit).astype(np.float32, copy=False)
         checked(task, "observe", observations, (count, *task.observation_space.shape))
         return observations, rewards, terminated, truncated, info
+
+    def _advance(self, ids: np.ndarray, percept: Percept) -> tuple[np.ndarray, np.ndarray, np.ndarray, Info]:
+        """The rewards, endings and info of robots that have taken a step."""
+        task, count = self.task, len(ids)
+        task.steps[ids] += 1
+        terms, ending = task.advance(ids, percept)
+        terminated = np.full(count, ending, bool)
+        self._changes |= task.change_scene(ids, percept)
+        weights = task.weights | self._weights
+        weighted = weighted_terms(task, terms, weights, count)
+        rewards = checked(task, "reward", np.full(count, task.reward(weighted.sum(0), terminated), float), (count,))
+        limits = self._limits[ids]
+        truncated = task.steps[ids] >= np.where(limits, limits, task.max_episode_steps)
+        truncated |= np.asarray(task.should_truncate(ids, percept), bool)
+        info = dict(zip(_term_keys(*weights), [*weighted, *np.ones(weighted.shape, bool)], strict=True))
+        for row in (terminated | truncated).nonzero()[0]:
+            for name, value in task.metrics(int(ids[row]), bool(terminated[row])).items():
+                info.setdefault(f"metric_{name}", np.zeros(count))[row] = value
+                info.setdefault(f"_metric_{name}", np.zeros(count, bool))[row] = True
+        return rewards, terminated, truncated, info
 
     def render_message(self, link: Link, env: int) -> None:
         return None
@@ -194,5 +204,12 @@ def choose_graphics() -> None:
         os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
 
 
+@functools.lru_cache
+def _term_keys(*names: str) -> list[str]:
+    """The info keys of some reward terms, and then those of their masks."""
+    return [f"{mark}reward_{name}" for mark in ("", "_") for name in names]
+
+
 def _clip(values: np.ndarray, limit: float) -> np.ndarray:
-    return np.minimum(np.maximum(values, -limit), limit)  # np.clip's own overhead is larger than this
+    """Always a new array. np.clip's own overhead is larger than this."""
+    return np.array(values) if limit == np.inf else np.minimum(np.maximum(values, -limit), limit)

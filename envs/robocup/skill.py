@@ -1,5 +1,6 @@
 """The base class of tasks that leave observing and acting to a `Controller`."""
 
+import operator
 from typing import Any, ClassVar, Generic
 
 import numpy as np
@@ -9,6 +10,7 @@ from ppomux.envs.robocup.t1 import SENSOR_VALUES, TRUTH, Percept
 from ppomux.envs.robocup.task import Task
 
 SETTINGS = ("action_size", "action_limit", "action_scale", "kp", "kd", "nominal_pose")
+_settings_of = operator.attrgetter(*SETTINGS)
 PROBE_CYCLES, PROBE_COMMAND = 30, (0.3, 0.1, 0.1)
 
 
@@ -38,7 +40,7 @@ class Skill(Task, Generic[State]):
 
     def tuned_controller(self) -> Controller[State]:
         """The controller, with the gains, pose and scale that this task has now."""
-        vars(self._controller).update({name: getattr(self, name) for name in SETTINGS})
+        vars(self._controller).update(zip(SETTINGS, _settings_of(self), strict=True))
         return self._controller
 
     def state_of(self, ids: np.ndarray) -> State:

@@ -1,7 +1,5 @@
 """The Booster T1 as an agent sees it: its motors, its sensors, and what follows from them."""
 
-from functools import cached_property
-
 import numpy as np
 
 from ppomux.net.errors import PpomuxError
@@ -27,12 +25,13 @@ FIELD_OF_VIEW = 60  # degrees from the camera's axis, both ways
 
 # Each row of the rotation matrix is a quadratic form of the quaternion (w, x, y, z). One product with this table
 # gives the five entries that tasks need, several times faster than a general rotation class on small batches.
-_FORMS = np.zeros((4, 4, 5))
+_FORMS = np.zeros((4, 4, 6))
 _FORMS[0, 2, 0], _FORMS[1, 3, 0] = 2, -2  # gravity x
 _FORMS[0, 1, 1], _FORMS[2, 3, 1] = -2, -2  # gravity y
 _FORMS[..., 2] = np.diag([-1, 1, 1, -1])  # gravity z
 _FORMS[..., 3] = np.diag([1, 1, -1, -1])  # the torso's x axis along the field's x
 _FORMS[0, 3, 4], _FORMS[1, 2, 4] = 2, 2  # ... and along the field's y
+_FORMS[..., 5] = np.eye(4)  # the quaternion's squared length
 
 
 def wrap(angle: np.ndarray) -> np.ndarray:
@@ -58,25 +57,30 @@ class Percept:
         self.acceleration = values[:, 10:13]
         self.angles = values[:, 13:SENSOR_VALUES:2]
         self.speeds = values[:, 14:SENSOR_VALUES:2]
+        self._turned: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> "Percept":
         return Percept(self.values[rows])
 
-    @cached_property
     def _rotation(self) -> np.ndarray:
-        products = (self.quaternion[:, :, None] * self.quaternion[:, None, :]).reshape(-1, 16)
-        # The wire cuts digits off, so the quaternion is not quite of length one.
-        return products @ _FORMS.reshape(16, 5) / products[:, ::5].sum(1, keepdims=True)
+        if self._turned is None:
+            products = (self.quaternion[:, :, None] * self.quaternion[:, None, :]).reshape(-1, 16)
+            forms = products @ _FORMS.reshape(16, 6)
+            self._turned = (
+                forms / forms[:, 5:]
+            )  # the wire cuts digits off, so the quaternion is not quite of length one
+        return self._turned
 
-    @cached_property
+    @property
     def gravity(self) -> np.ndarray:
         """The unit vector that points down, in the torso's frame."""
-        return self._rotation[:, :3]
+        return self._rotation()[:, :3]
 
-    @cached_property
+    @property
     def heading(self) -> np.ndarray:
         """The angle from the field's x axis to the torso's."""
-        return np.arctan2(self._rotation[:, 4], self._rotation[:, 3])
+        rotation = self._rotation()
+        return np.arctan2(rotation[:, 4], rotation[:, 3])
 
     @property
     def ball(self) -> np.ndarray:
@@ -114,7 +118,7 @@ class Percept:
 
     def ankles(self) -> np.ndarray:
         """Where the ankles are in the torso's frame, from the middle of the hips: [robot, left or right, xyz]."""
-        legs = self.angles[:, LEGS].reshape(-1, 2, 6).T[:4]
+        legs = self.angles[:, LEGS].reshape(-1, 2, 6).T[:4].copy()  # NumPy is quicker on rows that lie together
         sin, cos = np.sin(legs), np.cos(legs)
         x, z = -0.014 - 0.28 * sin[3], -0.215854 - 0.28 * cos[3]  # shank and thigh, in the thigh's frame
         x, y = x * cos[2], x * sin[2]  # hip yaw

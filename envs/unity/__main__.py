@@ -1,4 +1,4 @@
-"""A game's server, as a vector env starts it. Its arguments are the `Settings` as JSON, a timeout and perhaps `survey`."""
+"""A game's server, as a vector env starts it. It takes the `Settings` as JSON, a timeout and perhaps `survey`."""
 
 import sys
 from collections.abc import Callable, Sequence

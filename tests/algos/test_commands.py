@@ -34,7 +34,7 @@ def test_an_export_alone_matches_torch(suffix, ppomux):
     ppomux(f"export {WALK} --out policy{suffix}")
     assert [path.name for path in Path().iterdir()] == [f"policy{suffix}"]
     agent, rng = load_agent(WALK), np.random.default_rng(0)
-    obs = (agent.obs_normalizer.mean.numpy() + rng.normal(size=(1000, 54)) * agent.obs_normalizer.std().numpy()).astype(
+    obs = (agent.obs_normalizer.mean.numpy() + rng.normal(size=(1000, 54)) * agent.obs_normalizer.std.numpy()).astype(
         "f4"
     )
     obs[::2] += 1e3 * rng.choice([-1, 0, 1], (500, 54), p=[0.1, 0.8, 0.1])

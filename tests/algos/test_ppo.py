@@ -168,7 +168,7 @@ def test_rewards_standardise_the_discounted_return():
     assert scaled[[0, 1, 3], 0].tolist() == pytest.approx(np.array([2 - 2.5, 4 - 5, 8 - 2.5]) / np.std([2, 5, 8]))
     rollout.rewards[:, 0], rollout.valid[:] = [0, 0, 0, 0], True
     ppo.scale_rewards(rollout, normalizer, gamma=0.5)
-    assert normalizer.std().item() == pytest.approx(np.std([2, 5, 8, 4, 2, 1, 0.5]))  # it goes on across rollouts
+    assert normalizer.std.item() == pytest.approx(np.std([2, 5, 8, 4, 2, 1, 0.5]))  # it goes on across rollouts
 
 
 def test_the_total_loss_rewards_entropy():

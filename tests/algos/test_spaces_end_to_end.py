@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from ppomux.algos import ppo_continuous, ppo_hybrid, ppo_recurrent
 from ppomux.algos.support.agent import decide
 from ppomux.envs.batches import assemble, choices, leaves, split
-from ppomux.envs.remote.driver import RemoteDriver
-from ppomux.envs.remote.session import Session
 from ppomux.exports.graph import to_onnx
+from tests.helpers import Wired
 
 FLOAT_BOUNDS = [(-1, 1), (5, 35), (-2000, 2000), (0.1, 0.3), (0, np.inf), (-np.inf, -7), (-np.inf, np.inf)]
 WHOLE_BOUNDS = [(0, 1), (0, 3), (2, 9), (0, 100)]
@@ -56,12 +55,12 @@ class Puppet(gym.Env):
 
 
 class Loop:
-    """A server's session, the trainer's driver and an agent, joined without a socket."""
+    """A server's table, the trainer's driver and an agent, joined without a socket."""
 
     def __init__(self, algorithm, observation_space, action_space):
         self.env = Puppet(observation_space, action_space)
-        self.session, self.driver = Session(self.env, "Puppet"), RemoteDriver("Puppet", 1, 1)
-        self.driver.welcome(0, self.session.hello())
+        self.wired = Wired([self.env])
+        self.driver = self.wired.driver
         torch.manual_seed(0)
         self.agent = algorithm.Agent(self.driver.observation_space, self.driver.action_space, {}, algorithm.Args())
         networks = getattr(self.agent, "experts", [self.agent])[0].actor
@@ -73,9 +72,7 @@ class Loop:
 
     def exchange(self, actions):
         """Send a batch of one action, and return the agent's inputs for what comes back."""
-        (message,) = self.driver.step_messages(np.array([0]), actions)
-        self.driver.read_step(0, self.session.answer(message))
-        observations, *_, info = self.driver.results(np.array([0]), np.array([True]))
+        observations, *_, info = self.wired.step(actions)
         return self.agent.inputs(observations, info)
 
     @torch.no_grad()

@@ -62,11 +62,11 @@ def test_a_dead_or_frozen_server_is_replaced_with_its_children(number):
         old, actions = env.server_pids, np.zeros((4, 1))
         os.kill(old[0], number)
         time_out(env, [0], when=lambda: number == signal.SIGSTOP)
-        assert env.step(actions)[4]["fault"].tolist() == [True, False, True, False]
+        assert env.step(actions)[4]["fault"].tolist() == [True, True, False, False]
         env.step(actions)
-        assert env.step(actions)[0][:, 0].tolist() == [1, 3, 1, 3]
+        assert env.step(actions)[0][:, 0].tolist() == [1, 1, 3, 3]
         assert env.server_pids[0] != old[0] and env.server_pids[1] == old[1]
-        wait_for(lambda: [alive(pid) for pid in (old[0], *children)] == [False, False, True, False, True])
+        wait_for(lambda: [alive(pid) for pid in (old[0], *children)] == [False, False, False, True, True])
 
 
 def test_the_others_keep_stepping_while_one_is_frozen(monkeypatch):
@@ -129,11 +129,11 @@ def test_start_up_refusals(fast_server):
         served("--env-id", "tests.toys:Sized-v0") as one,
         served("--env-id", "tests.toys:Sized-v0", "--env-kwargs", "size=2") as two,
     ):
-        newer = tampering_proxy(one, lambda answer: frame(answer.replace(wire.GREETING, wire.MAGIC + b"\2\0")))
+        newer = tampering_proxy(one, lambda answer: frame(answer.replace(wire.GREETINGS[1], wire.MAGIC + b"\3\0")))
         with newer as proxy:
             for env_id, address, message in [
                 ("Sized-v0", f"{one},{two}", "another action space"),
-                ("Sized-v0", proxy, "protocol version 2, not 1"),
+                ("Sized-v0", proxy, "protocol version 3, not 1"),
                 ("Other-v0", one, "serves Sized-v0, not Other-v0"),
                 ("Sized-v0", fast_server, "A RoboCup server needs a robot task"),
                 ("T1Walk-v0", one, "for a Gymnasium env"),

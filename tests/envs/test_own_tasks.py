@@ -5,17 +5,18 @@ import re
 from pathlib import Path
 
 import gymnasium as gym
-import mujoco
 import numpy as np
 import pytest
 
 import ppomux as package
 from ppomux.algos.support import checkpoint
 from ppomux.algos.support.curves import read_curves
+from ppomux.envs.robocup import binary
 from ppomux.envs.robocup.driver import RobotDriver
-from ppomux.envs.robocup.servers.fast.physics import Physics
-from ppomux.envs.robocup.servers.fast.world import World
+from ppomux.envs.robocup.servers.fast.physics import physics_for
+from ppomux.envs.robocup.servers.fast.worlds import Worlds
 from ppomux.envs.robocup.tasks.stand import Stand
+from ppomux.envs.seats import ALL
 from ppomux.net import pool
 from ppomux.net.framing import frame
 from tests.helpers import PRETRAINED, docs_code, stock_server, tampering_proxy
@@ -115,14 +116,16 @@ def test_a_long_wild_reset_is_an_episode(variant, fast_server):
         assert env.faults == 0 and moved.max() > 1
 
 
-def test_physics_that_diverges_is_an_error_and_spares_the_next_world():
-    physics = Physics()
-    wild, calm = World(physics), World(physics)
-    wild.motion[:] = 1e12
-    with pytest.raises(mujoco.FatalError, match="diverged"):  # on which the server hangs up
-        wild.step()
-    calm.step()
-    assert calm.pose[:3] == pytest.approx([-3, 21, 0.67], abs=0.02)
+@pytest.mark.parametrize("draft", [None, package.Walk.draft_physics])
+def test_physics_that_diverges_spoils_one_world_until_its_reset(draft):
+    worlds = Worlds(physics_for(binary.model_text(draft, package.Walk.nominal_pose, False)), 3)
+    worlds._motion[1] = 1e12
+    for _ in range(2):
+        worlds.step(ALL)
+        assert np.isnan(worlds.sensed).all(1).tolist() == [False, True, False]
+    assert worlds.pose[2, :3] == pytest.approx([-3, 21, 0.67], abs=0.02)
+    worlds.reset(1, binary.Reset(np.ones(46).tobytes(), [-5, 0, 0], 1, np.zeros((4, 23)), None))
+    assert worlds.sensed[1, 4:6] == pytest.approx([-5, 0], abs=0.02)
 
 
 def test_a_robot_that_jumps_is_a_fault_on_any_server(fast_server, caplog):

@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 
 from ppomux.envs.remote import wire
 from ppomux.envs.remote.driver import RemoteDriver
-from ppomux.envs.remote.session import Session
 from ppomux.envs.robocup import codec
 from ppomux.envs.robocup.servers.fast.commands import CommandParser
 from ppomux.envs.spaces_json import space_from_json, space_to_json
 from ppomux.net.errors import PpomuxError, ProtocolError
+from tests.helpers import Wired
 from tests.toys import Nested
 
 PERCEPT = b"(time (now 1.0))" + codec.SENSOR_TEXT.replace("#", "-0.25").encode() + b"(See (B (pol 1 2 3)))"
 ENCODE = codec.MotorEncoder(np.full(23, 40), np.ones(23))
 (COMMAND,) = ENCODE(np.zeros((1, 23)))
-SESSION = Session(Nested(), "Nested-v0")
-OUTCOME = SESSION.answer(wire.RESET_HEAD.pack(wire.RESET, True, 0))
+WIRED = {seated: Wired([Nested() for _ in range(1 + 2 * seated)], seated) for seated in (False, True)}
+RESETS = {seated: w.driver.reset_messages(w.link, w.ids, [(0, None)] * len(w.ids))[0] for seated, w in WIRED.items()}
 
 
 @st.composite
@@ -58,21 +58,22 @@ def test_commands_round_trip():
     assert parser.angles_only(ENCODE(targets[None])[0]) == pytest.approx(np.degrees(targets), abs=1e-3)
 
 
-@given(damaged(OUTCOME) | st.binary())
-def test_outcomes(message):
-    driver = RemoteDriver("Nested-v0", 1, 1)
-    driver.welcome(0, SESSION.hello())
+@pytest.mark.parametrize("seated", WIRED)
+@given(data=st.data())
+def test_outcomes(seated, data):
+    wired = WIRED[seated]
+    message = data.draw(damaged(wired.answers(RESETS[seated])[-1]) | st.binary())
     with contextlib.suppress(PpomuxError):
-        driver.read_step(0, message)
-        observations, rewards, *_ = driver.results(np.array([0]), np.array([True]))
-        assert np.isfinite(observations["a"]).all() and np.isfinite(rewards).all()
+        wired.driver.read(wired.link, message)
+    observations, rewards, *_ = wired.driver.results(wired.ids, wired.ids >= 0)
+    assert np.isfinite(observations["a"]).all() and np.isfinite(rewards).all()
 
 
-@given(damaged(SESSION.hello()) | st.binary())
+@given(damaged(WIRED[True].hello) | st.binary())
 def test_hellos(message):
-    driver = RemoteDriver("Nested-v0", 1, 1)
+    driver = RemoteDriver("Wired", 3, 1)
     with contextlib.suppress(PpomuxError):
-        driver.welcome(0, message)
+        driver.welcome(WIRED[True].link, message)
         assert driver.description["render_fps"] > 0
 
 

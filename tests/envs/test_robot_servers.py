@@ -12,6 +12,7 @@ import ppomux
 from ppomux import envs
 from ppomux.algos.ppo_continuous import Args
 from ppomux.algos.support.launch import parse
+from ppomux.envs import seats
 from ppomux.envs.registry import robot_task
 from ppomux.envs.robocup import binary, codec
 from ppomux.envs.robocup.servers import official
@@ -65,17 +66,23 @@ def test_connecting_to_a_stock_server_that_has_only_just_started():
             envs.make("T1Stand-v0", 2, connect=f"127.0.0.1:{port}")
 
 
-RESET = binary.RESET + np.r_[np.ones(46), 0, 0, 0, 0, 1, np.zeros(23)].tobytes()
+def seated(*messages, model=binary.PLAIN_MODEL):
+    return b"".join(map(frame, [binary.greeting(2, model), *messages]))
+
+
+BOTH, GAINS = seats.head(binary.STEP, [0, 1], 2), np.ones(46).tobytes()
 ABUSE = {
     "garbage": frame(b"\xff\xfe(("),
     "NaN": frame(b"(he1 nan 0 10 1 0)"),
     "huge gain": frame(b"(he1 0 0 1e30 1 0)"),
-    "binary NaN": frame(binary.STEP + np.full(69, np.nan).tobytes()),
-    "short reset": frame(binary.RESET + bytes(400)),
-    "bad draft": frame(RESET + b'{"draft": {"rigid": []}}'),
-    "fractional substeps": frame(RESET + b'{"draft": {"substeps": 2.0, "rigid": [], "collide": []}}'),
-    "deep model": frame(RESET + b"[" * 50_000),
-    "bad change": frame(binary.STEP + np.ones(69).tobytes() + b'{"angles": [1]}'),
+    "binary NaN": seated(BOTH + binary.step(np.full((2, 23), np.nan), GAINS, {})),
+    "no such seat": seated(seats.head(binary.STEP, [2], 2) + binary.step(np.ones((1, 23)), GAINS, {})),
+    "short reset": seated(seats.head(binary.RESET, [0], 2) + bytes(400)),
+    "too many seats": frame(binary.greeting(10**9, binary.PLAIN_MODEL)),
+    "bad draft": seated(model='{"draft": {"rigid": []}}'),
+    "fractional substeps": seated(model='{"draft": {"substeps": 2.0, "rigid": [], "collide": []}}'),
+    "deep model": seated(model="[" * 50_000),
+    "bad change": seated(BOTH + binary.step(np.ones((2, 23)), GAINS, {0: b'{"angles": [1]}'})),
     "oversized frame": b"\x7f\xff\xff\xff",
     "flood without reading": frame(b"(syn)") * 20_000,
 }
@@ -106,8 +113,7 @@ def test_binary_messages_give_the_percepts_of_the_text(env_id, fast_server):
         envs.make(env_id, 3, connect=proxy) as text,
         envs.make(env_id, 3, connect=fast_server) as compact,
     ):
-        assert (len(text._driver.exchange.text_envs), len(compact._driver.exchange.text_envs)) == (3, 0)
-        assert len({link.connection.trunk for link in compact._pool.links[1:]}) == 1
+        assert [[link.seated for link in env._pool.links] for env in (text, compact)] == [[False] * 3, [True]]
         assert (text.reset(seed=0)[0] == compact.reset(seed=0)[0]).all()
         rng, endings = np.random.default_rng(0), 0
         for _ in range(100):

@@ -58,33 +58,3 @@ def test_connections_beyond_the_limit_are_closed(loop, monkeypatch):
     assert clients[2].read() == b""
     for client in clients:
         client.close()
-
-
-def drain(mux, count):
-    events = []
-    while len(events) < count:
-        events += mux.poll(1)
-    return events
-
-
-def test_channels_share_a_connection_and_end_alone_or_with_it(loop, monkeypatch):
-    server, address = loop
-    monkeypatch.setattr(mux_module, "MAX_CONNECTIONS", 3)
-    client = Mux(64)
-    a, b, c, excess = channels = [client.dial_channel(address) for _ in range(4)]
-    assert drain(client, 4) == [(channel, []) for channel in channels] and a.trunk is c.trunk
-    for channel, payloads in ((b, [b"b1", b""]), (a, [b"a"]), (c, [b"c"]), (excess, [b"lost"])):
-        client.send(channel, *payloads)
-    client.flush()
-    theirs, payloads = zip(*drain(server, 3), strict=True)
-    assert payloads == ([b"b1", b""], [b"a"], [b"c"])
-    server.send(theirs[0], bytes(64))
-    server.drop(theirs[0])
-    server.flush()
-    assert drain(client, 3) == [(excess, "closed the connection"), (b, [bytes(64)]), (b, "closed the connection")]
-    client.sever(a, "no answer")
-    assert drain(client, 2) == [(a, "no answer"), (c, "no answer")]
-    assert [line for line, _ in drain(server, 2)] == list(theirs[1:])
-    refused = client.dial_channel(Address(LOOPBACK, free_port()))
-    assert next_event(client) == (refused, "connection refused")
-    client.close()

@@ -112,7 +112,7 @@ class Walk(Skill[Gait]):
         asked = self.state_of(ids)  # the step is judged by the command and the clock that it was taken under
         self.steer(ids, percept)
         gait = self.sense(ids, percept)
-        if self.fixed.any():
+        if np.count_nonzero(self.fixed):
             self._odometer.record(ids, self.steps[ids], gait)
         forward, sideways, turn = np.exp(-np.abs(gait.mean_velocity - asked.command) / TOLERANCE).T
         terms = {"alive": np.ones(len(ids)), "forward": forward, "sideways": sideways, "turn": turn}
@@ -157,7 +157,7 @@ def footwork(percept: Percept, clock: np.ndarray, step_cycles: int) -> dict[str,
 
 def posture(percept: Percept) -> dict[str, np.ndarray]:
     """Keep the torso upright and calm, the soles level and the toes forward."""
-    hip_pitch, hip_roll, hip_yaw, knee, ankle_pitch, ankle_roll = percept.angles[:, LEGS].reshape(-1, 2, 6).T
+    hip_pitch, hip_roll, hip_yaw, knee, ankle_pitch, ankle_roll = percept.angles[:, LEGS].reshape(-1, 2, 6).T.copy()
     lean_forward, lean_left, _ = percept.gravity.T  # for small tilts, these are angles
     sole_pitch, sole_roll = lean_forward + hip_pitch + knee + ankle_pitch, hip_roll + ankle_roll - lean_left
     return {
@@ -170,7 +170,7 @@ def posture(percept: Percept) -> dict[str, np.ndarray]:
 
 
 def fallen(percept: Percept) -> np.ndarray:
-    return (percept.height < 0.45) | (percept.gravity[:, 2] > -np.sqrt(0.5))  # low, or tilted past 45°
+    return (percept.height < 0.45) | (percept.gravity[:, 2] > -(0.5**0.5))  # low, or tilted past 45°
 
 
 def squares(rows: np.ndarray) -> np.ndarray:

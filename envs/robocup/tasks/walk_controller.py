@@ -77,7 +77,7 @@ class WalkController(Controller[Gait]):
         motion = np.concatenate([forward, sideways, wrap(heading - state.heading) * per_second], axis=1)
         ramp = np.minimum(np.maximum(command - state.command, -self.ramp), self.ramp)
         return state._replace(
-            started=np.ones_like(heading),
+            started=np.ones((len(heading), 1)),
             clock=(state.clock + state.started) % (2 * self.step_cycles),
             command=state.command + state.started * ramp,
             position=percept.position,

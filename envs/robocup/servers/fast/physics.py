@@ -114,7 +114,8 @@ def _simplify(spec: mujoco.MjSpec, rigid: dict[str, float], draft: dict) -> None
     spec.option.timestep = CYCLE / draft["substeps"]
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stiff motors stay stable in longer steps
     spec.option.density = spec.option.viscosity = 0
-    spec.option.tolerance = 1e-4
+    spec.option.tolerance = 1e-2  # the speeds are then off by about the last digit that a percept has
+    spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_WARMSTART  # steps this long gain nothing from it
     for joint in spec.joints:
         joint.frictionloss = 0
     if draft["colliders"] is not None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import mujoco
 import numpy as np
+from mujoco.rollout import Rollout
 
 from ppomux.envs.robocup.binary import GAINS, Reset, checked
 from ppomux.envs.robocup.scene import Change
@@ -15,6 +16,7 @@ from ppomux.envs.seats import ALL, Rows, listed
 
 SPAWN = [-3.0, 21.0, -90.0]  # where the official server puts a team's first player
 FIRST_GAINS = np.ones(2 * JOINTS).tobytes()
+_ROLLOUT = Rollout(nthread=0)
 _ORIGIN = [0.0, 0.0, 0.0]
 _STOCK = staging.BuildSetter.STOCK
 
@@ -33,6 +35,8 @@ class Worlds:
         self._motion, self._ball_motion = np.split(motions, [len(physics.standing) - 1], axis=1)
         self._readings = np.zeros((count, model.nsensordata))
         self._rows = list(zip(self._states, self._readings, strict=True))
+        sizes = 1 + model.nq + model.nv, model.nsensordata
+        self._rolled = [np.zeros((count, physics.substeps, size)) for size in sizes]  # after each substep
         self._fittings = [(FIRST_GAINS, _STOCK)] * count
         self._shared_gains = b""  # the set that all have, if they have the same
         self._per_degree = np.zeros_like(self.control)  # of a motor's target
@@ -63,11 +67,28 @@ class Worlds:
         self.control[where] = self._per_degree[where] * angles.take(self.physics.moving, axis=-1)
 
     def step(self, where: Rows) -> None:
-        self._advance(listed(where, self.count))
+        if not (where is ALL and self._roll()):
+            self._advance(listed(where, self.count))
         self._sense(where)
 
+    def _roll(self) -> bool:
+        """Step all worlds in one call, if they are alike and need no warm start. Return whether that went well."""
+        physics, fitting = self.physics, self._fittings[0]
+        if not physics.is_draft or self._fittings.count(fitting) < self.count:
+            return False
+        if fitting != physics.fitted:
+            physics.fit(fitting)
+        states, readings = self._rolled
+        starts, controls = self._states[:, : states.shape[2]], self.control[:, None].repeat(physics.substeps, axis=1)
+        outputs = {"nstep": physics.substeps, "state": states, "sensordata": readings, "skip_checks": True}
+        _ROLLOUT.rollout([physics.model] * self.count, [physics.data], starts.copy(), controls, **outputs)
+        if np.count_nonzero(states[:, -1, 0] < self.time + 0.99 * CYCLE):
+            return False
+        starts[:], self._readings[:] = states[:, -1], readings[:, -1]
+        return True
+
     def _advance(self, seats: Sequence[int]) -> None:
-        """The worlds take turns in one `MjData`. `mujoco.rollout` would lose the solver's warm start between cycles."""
+        """The worlds take turns in one `MjData`."""
         physics, fittings, rows = self.physics, self._fittings, self._rows
         model, data, substeps, sensors = physics.model, physics.data, physics.substeps, physics.data.sensordata
         for seat in seats:
