@@ -168,7 +168,7 @@ class SocketVectorEnv(VectorEnv):
         """Like `async_reset`, with a seed and options for each env that is to be reset."""
         self._expect_open()
         ids = np.array(sorted(starts), np.intp)
-        if self._ready or self._pool.busy():  # otherwise a pending env only waits for its turn, and can give that up
+        if np.count_nonzero(self._phase[ids] >= STEPPING) and not self._at_rest():  # one that waits may give that up
             self._expect_free(ids, "async_reset")
         self._request_resets(ids, starts)
         self._pending += int(np.count_nonzero(self._phase[ids] < STEPPING))
@@ -322,9 +322,13 @@ class SocketVectorEnv(VectorEnv):
         if self.closed:
             raise ClosedEnvironmentError("this vector env is closed")
 
+    def _at_rest(self) -> bool:
+        """Whether all pending envs only wait for their turn."""
+        return self.coupled and not self.wait()
+
     def _expect_quiet(self, call: str) -> None:
         self._expect_open()
-        if self._pending and (self._ready or self._pool.busy()):
+        if self._pending and not self._at_rest():
             raise AlreadyPendingCallError(f"{call} cannot run until recv has returned every pending env", call)
 
     def _expect_free(self, envs: np.ndarray, call: str) -> None:
@@ -373,7 +377,7 @@ class SocketVectorEnv(VectorEnv):
 
     def _ask(self, messages: dict[int, bytes], purpose: str) -> dict[int, bytes]:
         links = {env: self._link_of(env) for env in messages}
-        while not all(link.joined for link in links.values()):
+        while any(link.awaited or not link.joined for link in links.values()):
             self._poll(TICK)
         self._asked = {link: [] for link in links.values()}
         for env, message in messages.items():

@@ -14,7 +14,7 @@ class Counter(gym.Env):
     """Observes its step number and its last action, and pays 1 a step.
 
     `by_seed` gives the env that is reset with a certain seed other settings. `trouble` is what it does at step `at`.
-    A reset waits until the file `gate` exists.
+    A reset takes `pause` seconds, and waits until the file `gate` exists.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
@@ -25,11 +25,12 @@ class Counter(gym.Env):
         self.length, self.pay, self.trouble, self.at, self.once = length, pay, trouble, at, once
         self.by_seed, self.closed, self.shade, self.gate = by_seed or {}, None, 0, None
         self.child = subprocess.Popen(["sleep", "600"]).pid if child else 0
-        self.hoard = []
+        self.hoard, self.pause = [], 0
         vars(self).update(others)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        time.sleep(self.pause)
         while self.gate and not Path(self.gate).exists():
             time.sleep(0.01)
         vars(self).update(self.by_seed.get(str(seed), {}))
@@ -151,10 +152,29 @@ class Valve(gym.Env):
         return picture, -float(np.abs(action - 8).sum()), self.np_random.random() < 0.2, False, {}
 
 
+class Ends(Nested):
+    """Its infos are numbers, which is what a native vector env's can be."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"first": 1}
+
+
+def native(num_envs, mode):
+    return gym.vector.SyncVectorEnv([Ends] * num_envs, autoreset_mode=mode)
+
+
+def poles(num_envs, mode):
+    return gym.make_vec("CartPole-v1", num_envs, "sync", {"autoreset_mode": mode})
+
+
+gym.register("Modes-v0", vector_entry_point="tests.toys:native")
+gym.register("Poles-v0", vector_entry_point="tests.toys:poles")
+
+
 def damper(obs):
     """A teacher for Pendulum."""
     return -obs[:, 2:] / 8
 
 
-for toy in (Counter, Nested, Picky, Wordy, Sized, Valve):
+for toy in (Counter, Nested, Picky, Wordy, Sized, Valve, Ends):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

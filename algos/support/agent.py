@@ -64,8 +64,6 @@ class Scaler(Protocol):
     mean: Tensor
     limit: float
 
-    def std(self) -> Tensor: ...
-
 
 @runtime_checkable
 class Stacked(Protocol):

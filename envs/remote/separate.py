@@ -44,12 +44,14 @@ class Separate(Table):
 
     def reset(self, those: Sequence[int], starts: Sequence[Start], answer: Answer) -> None:
         for seat, start in zip(those, starts, strict=True):
+            answer.keep_up()
             answer.add(seat, self.reset_one(seat, start))
 
     def step(self, where: seats.Rows, actions: np.ndarray, restart: np.ndarray, answer: Answer) -> None:
         batch = self.actions.unpack(actions)
         each = batch if isinstance(batch, np.ndarray) else (take(batch, row) for row in range(len(actions)))
         for seat, action, restarts in zip(seats.listed(where, self.size), each, restart.tolist(), strict=True):
+            answer.keep_up()
             answer.add(seat, self.reset_one(seat, PLAIN_START) if restarts else self.step_one(seat, action))
 
     def reset_one(self, seat: int, start: Start) -> Outcome:

@@ -23,7 +23,7 @@ PART = 1 << 22  # bytes of observations, above which an answer is sent in parts
 class Answer:
     """Gathers the outcomes of some requests. Cheap envs run faster in a row than with a send after each.
 
-    What has been held for a few milliseconds goes out at once. So a slow env does not keep those before it from the
+    What has been held for a few milliseconds goes out ahead. So a slow env does not keep those before it from the
     client, and the client can tell a busy server from a frozen one.
     """
 
@@ -36,7 +36,10 @@ class Answer:
     def add(self, seat: int, outcome: Outcome) -> None:
         self._held.setdefault(tuple(outcome[4]), []).append((seat, outcome))
         self._bytes += len(outcome[0])
-        if self._bytes > PART or time.monotonic() > self._due:
+
+    def keep_up(self) -> None:
+        """Call this before work that may take long."""
+        if self._bytes and (self._bytes > PART or time.monotonic() > self._due):
             self.flush()
 
     def add_batch(self, those: Sequence[int] | np.ndarray, outcomes: wire.Outcomes) -> None:
@@ -54,7 +57,7 @@ class Answer:
 
     def flush(self) -> None:
         self._pack()
-        self._send(*self._messages or [MORE])
+        self._send(*self._messages)
         self._messages, self._bytes, self._due = [], 0, time.monotonic() + seats.HOLD
 
     def _pack(self) -> None:

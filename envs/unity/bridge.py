@@ -67,6 +67,7 @@ class Bridge(Table):
                     answer.add(number, self._outcome(seat))
             if self._seats.blocked() or not any(seat.asking for seat in self._seats.all):
                 return
+            answer.keep_up()
             self._advance()
             self._seats.take_in(self._ours())
 

@@ -46,7 +46,8 @@ def test_a_server_started_by_hand_takes_calls_only_if_told_to():
         with ppomux.make(PARROT, connect=closed) as env, pytest.raises(ppomux.PpomuxError, match="--allow-calls"):
             env.get_attr("reward")
         client = Client(closed)
-        client.ask(wire.GREETINGS[2])
+        client.ask(wire.GREETINGS[1])
+        assert [client.ask(wire.GREETINGS[2]), client.read()[:1]] == [b"+", b"H"]
         assert client.ask(wire.QUESTION_HEAD.pack(wire.CALL, 0) + b"null").startswith(wire.REFUSAL)
         client.close()
 

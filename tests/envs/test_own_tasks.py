@@ -19,6 +19,7 @@ from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.envs.seats import ALL
 from ppomux.net import pool
 from ppomux.net.framing import frame
+from ppomux.net.pool import Link
 from tests.helpers import PRETRAINED, docs_code, stock_server, tampering_proxy
 
 STILL = np.zeros((1, 23))
@@ -42,7 +43,9 @@ def test_weights_and_gains_may_change_at_any_time():
     driver.exchange._sensors[0, :7] = 1, 0.1, 0, 0, 0, 0, 0.6
     task.weights |= {"alive": 5.0, "tilt": 0.0}
     task.kp = 25.0
-    assert driver.step_messages(np.array([0]), STILL)[0].startswith(b"(he1 0.000 0 25 1 0)")
+    assert driver.step_messages(Link(None, range(1), seated=False), np.array([0]), STILL, None)[0].startswith(
+        b"(he1 0.000 0 25 1 0)"
+    )
     info = driver.results(np.array([0]), np.array([True]))[4]
     assert info["reward_alive"] == 5 and info["reward_tilt"] == pytest.approx(-7 * 0.2 / 1.01)
     assert Stand.weights["alive"] == Stand(1).weights["alive"] == 2

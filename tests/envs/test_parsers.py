@@ -23,6 +23,7 @@ ENCODE = codec.MotorEncoder(np.full(23, 40), np.ones(23))
 (COMMAND,) = ENCODE(np.zeros((1, 23)))
 WIRED = {seated: Wired([Nested() for _ in range(1 + 2 * seated)], seated) for seated in (False, True)}
 RESETS = {seated: w.driver.reset_messages(w.link, w.ids, [(0, None)] * len(w.ids))[0] for seated, w in WIRED.items()}
+OUTCOMES = {seated: max(wired.answers(RESETS[seated]), key=len) for seated, wired in WIRED.items()}
 
 
 @st.composite
@@ -62,7 +63,7 @@ def test_commands_round_trip():
 @given(data=st.data())
 def test_outcomes(seated, data):
     wired = WIRED[seated]
-    message = data.draw(damaged(wired.answers(RESETS[seated])[-1]) | st.binary())
+    message = data.draw(damaged(OUTCOMES[seated]) | st.binary())
     with contextlib.suppress(PpomuxError):
         wired.driver.read(wired.link, message)
     observations, rewards, *_ = wired.driver.results(wired.ids, wired.ids >= 0)

@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 import ppomux as package
-from ppomux.algos import ppo_continuous
+from ppomux.algos import ppo_continuous, ppo_recurrent
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
+from ppomux.sb3 import SB3VecEnv
 from tests.helpers import SMALL, alive, free_port, running, time_out, wait_for
 from tests.unity.game import ECHO
 
@@ -50,17 +51,60 @@ def rollouts(envs, count, steps, lockstep=False):
 
 
 @pytest.mark.parametrize(("count", "lockstep"), [(10, False), (5, True), (3, False)])
-def test_awkward_agents_give_only_true_transitions(game, count, lockstep):
+def test_awkward_agents_give_every_transition_once_and_nothing_else(game, count, lockstep):
     with make(game, count, "--agents 5 --awkward --ledger --short 9 --actions continuous") as envs:
         assert len(games := games_of(envs)) == -(-count // 5)
-        assert np.mean([rollout.valid.mean() for rollout in rollouts(envs, 8, 32, lockstep)]) > 0.45
+        steps = {}  # by env, agent and episode
+        for rollout in rollouts(envs, 12, 16, lockstep):
+            for row, env in np.argwhere(rollout.valid):
+                agent, episode, step = rollout.obs[row, env, -5:-2]
+                steps.setdefault((env, agent, episode), []).append(step)
+        assert len(steps) > 5 * count and all(theirs == list(range(len(theirs))) for theirs in steps.values())
         assert not envs.faults
     assert not any(map(alive, games))
 
 
-def test_regular_agents_lose_only_their_resets(game):
-    with make(game, 4, "--agents 4 --ledger --short 30 --actions continuous") as envs:
-        assert np.mean([rollout.valid.mean() for rollout in rollouts(envs, 4, 64)]) > 0.85
+def test_a_memory_is_wiped_only_at_an_episodes_start(game):
+    with make(game, 4, "--agents 4 --awkward --ledger --short 9 --actions continuous") as envs:
+        spaces, args = (envs.single_observation_space, envs.single_action_space), ppo_recurrent.Args(hidden=(8,))
+        agent = ppo_recurrent.Agent(*spaces, envs.description, args)
+        rollout = ppo_recurrent.Rollout(8, agent, *envs.reset(seed=0))
+        for _ in range(12):
+            ppo_recurrent.collect(envs, agent, rollout, Episodes(4), lockstep=False)
+            first = rollout.inputs["obs"][:-1, :, -3][rollout.valid] == 0
+            assert (~rollout.inputs["state"][:-1][rollout.valid].any(1) == first).all()
+            batch = ppo_recurrent.prepare(agent, rollout, args)
+            assert (~batch["critic_state"].any(1) == ~batch["state"].any(1)).all()
+
+
+@pytest.mark.parametrize("face", ["step", "sb3"])
+def test_stepping_together_works_for_one_decision_period_and_is_refused_for_several(game, face):
+    def ledgers(envs):
+        stepper = SB3VecEnv(envs) if face == "sb3" else envs
+        first = stepper.reset()
+        yield (first if face == "sb3" else first[0])[-1]
+        for _ in range(40):
+            obs, *_, info = stepper.step(np.zeros((4, 4), np.float32))
+            assert "fault" not in (info[0] if face == "sb3" else info)
+            yield obs[-1]
+
+    with make(game, 4, "--agents 4 --ledger --short 6 --actions continuous") as envs:
+        episode, step = np.array(list(ledgers(envs)))[..., 1:3].T
+        assert ((np.diff(step) == 1) | ((np.diff(episode) == 1) & (step[:, 1:] == 0))).all() and episode.max() > 4
+    awkward = make(game, 4, "--agents 4 --awkward --ledger --actions continuous")
+    with awkward, pytest.raises(package.PpomuxError, match="cannot express this game"):
+        list(ledgers(awkward))
+
+
+def test_holding_an_agent_back_is_an_error_and_no_deadlock(game):
+    with make(game, 2, "--agents 2 --actions continuous") as envs:
+        envs.reset()
+        envs.send(np.zeros((1, 4)), [0])
+        assert not envs.wait()
+        with pytest.raises(package.PpomuxError, match="has been given no action"):
+            envs.recv()
+        envs.send(np.zeros((1, 4)), [1])
+        assert envs.recv(2)[4]["env_id"].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("how", ["crash", "freeze"])
