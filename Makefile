@@ -11,7 +11,7 @@ train: .venv/core.done
 	$(BIN)/python algos/ppo_continuous.py --num-envs 20 $(ARGS)
 
 test: .venv/dev.done
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev.done links
 	$(BIN)/ruff check .

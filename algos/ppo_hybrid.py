@@ -567,7 +567,7 @@ def update(agent: Expert, optimizer: torch.optim.Optimizer, batch: Batch, args: 
             optimizer.zero_grad()
             loss.backward()
             ranks.average_gradients(parameters, weight=len(rows))
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            parts["grad_norm"] = nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
             history.append(ranks.mean(torch.stack(list(parts.values())).detach(), weight=len(rows)))
         # Statistics stay tensors until a pass is over: reading one would make a GPU wait.
@@ -635,7 +635,8 @@ def main(args: Args) -> Result:
                 collect(envs, agent, rollout, run.episodes, args)
             with run.updating():
                 scalars = {"charts/learning_rate": set_learning_rate(optimizer, run.step, args)}
-                work = zip(agent.objectives, agent.experts, prepare(agent, rollout, args), settings, strict=True)
+                batches = prepare(agent, rollout, args)
+                work = zip(agent.objectives, agent.experts, batches, settings, strict=True)
                 stats = {
                     name: update_expert(expert, optimizer, batch, run.step, own) for name, expert, batch, own in work
                 }
@@ -644,7 +645,7 @@ def main(args: Args) -> Result:
                 values = {name: own[tag] for name, own in stats.items() if own}
                 scalars[f"losses/{tag}"] = sum(values.values()) / len(values)
                 scalars |= {f"losses/{name}/{tag}": value for name, value in values.items() if len(stats) > 1}
-            run.report(scalars)
+            run.report(scalars, {name: torch.cat([b[name] for b in batches]) for name in ("actions", "advantages")})
     return run.result
 
 

@@ -492,7 +492,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
             optimizer.zero_grad()
             loss.backward()
             ranks.average_gradients(parameters, weight := int(batch["real"][rows].sum()))
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            parts["grad_norm"] = nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
             history.append(ranks.mean(torch.stack(list(parts.values())).detach(), weight))
         # Statistics stay tensors until a pass is over: reading one would make a GPU wait.
@@ -547,10 +547,12 @@ def main(args: Args) -> Result:
             with run.updating():
                 rate = set_learning_rate(optimizer, run.step, args)
                 ent_coef = args.ent_coef * entropy_scale(run.step, args)
-                stats = update(agent, optimizer, prepare(agent, rollout, args), replace(args, ent_coef=ent_coef))
+                batch = prepare(agent, rollout, args)
+                stats = update(agent, optimizer, batch, replace(args, ent_coef=ent_coef))
                 decay(agent.actor, rate, args)
                 steer(optimizer, stats.get("approx_kl", 0.0), args)
-            run.report({"charts/learning_rate": rate} | {f"losses/{name}": value for name, value in stats.items()})
+            scalars = {f"losses/{name}": value for name, value in stats.items()} | {"charts/learning_rate": rate}
+            run.report(scalars, {name: batch[name][batch["real"]] for name in ("actions", "advantages")})
     return run.result
 
 

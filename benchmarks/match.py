@@ -2,6 +2,7 @@
 
 import cmath
 import contextlib
+import os
 import re
 import socket
 import subprocess
@@ -22,8 +23,8 @@ import tyro
 sys.path.append(str(ROOT := Path(__file__).resolve().parent.parent))  # benchmarks/ is not installed
 
 from ppomux.commands import video
+from ppomux.envs.robocup.camera import choose_graphics
 from ppomux.envs.robocup.codec import parse_percept
-from ppomux.envs.robocup.driver import choose_graphics
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame
 
@@ -160,7 +161,7 @@ def goals(options: Options) -> None:
     times = [seconds for seconds, _ in scored] or [np.nan]
     print(f"{len(scored)} of {len(trials)} scored, in a median of {np.median(times):.0f} s, at most {max(times):.0f} s")
     if options.gif and scored:
-        choose_graphics()
+        os.environ.update(choose_graphics())
         from benchmarks.replay import draw
 
         draw(min(scored, key=lambda goal: goal[0])[1], GOAL_LINE, options.gif)

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from ppomux.envs.robocup import codec
-from ppomux.envs.robocup.camera import scenery
+from ppomux.envs.robocup.painter import scenery
 from ppomux.envs.robocup.t1 import BALL_TO_SI, CYCLE, WIRE_TO_SI, Percept
 
 CYCLES, STRIDE = 400, 4

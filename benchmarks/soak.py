@@ -15,8 +15,8 @@ import tyro
 from ppomux.algos.support.curves import read_curves
 
 SERVERS = 4
-FLAGS = "--env-id T1Stand-v0 --num-envs 8 --envs-per-server 2 --num-steps 32 --step-timeout 2 --eval-interval 0"
-STEPS_PER_FAULT = 640  # leaves the run time to take them all
+FLAGS = "--env-id T1Walk-v0 --num-envs 64 --envs-per-server 16 --num-steps 8 --step-timeout 2 --eval-interval 0"
+STEPS_PER_FAULT = 2560  # leaves the run time to take them all
 
 
 @dataclass
@@ -47,7 +47,7 @@ def main(options: Options) -> None:
                 time.sleep(0.05)
 
         def next_update() -> None:
-            (events,) = folder.glob("events*")
+            events = max(folder.glob("events*"))
             size = events.stat().st_size
             wait_for(lambda: events.stat().st_size > size and len(servers(trainer)) == SERVERS)
 
@@ -75,7 +75,7 @@ def main(options: Options) -> None:
         [max(column) for column in zip(*part, strict=True)] for part in (samples[tenth : 2 * tenth], samples[-tenth:])
     )
     left = sum(process.is_running() for process in seen)
-    print(f"{kills} kills and {options.faults - kills} freezes cut {last.value:.0f} connections.")
+    print(f"{kills} kills and {options.faults - kills} freezes cut {last.value:.0f} episodes.")
     print(f"The run ended at step {last.step:,} of {total:,} with status {status}, and left {left} processes.")
     for name, before, after in zip(("memory, MiB", "descriptors", "child processes"), early, late, strict=True):
         print(f"The trainer's {name}: {before} early, {after} late")

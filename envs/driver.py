@@ -22,7 +22,7 @@ class SimulatorError(PpomuxError):
     """The user's env raised an exception in its server. The message holds its traceback."""
 
 
-def cannot_draw(error: Exception) -> str:
+def cannot_draw(error: object) -> str:
     cause = " ".join(str(error).split())[:120]
     return f"MuJoCo cannot draw here: install OSMesa (apt install libosmesa6), and leave MUJOCO_GL unset ({cause})"
 
@@ -45,6 +45,7 @@ class Driver(ABC):
     action_space: gym.Space
     description: dict[str, Any]  # JSON that checkpoints and exports carry
     max_episode_steps: int | None = None  # where the env is known to have a time limit
+    can_draw = False  # an env like these would give pictures, if it were made to
     coupled = False  # the envs of a link share worlds, so one that is given no action holds the others up
     same_step = False  # a world cannot go on before an env whose episode has ended has its next first action
     seats_per_server = MAX_SEATS  # in a server that we start. 0 if it takes one env, and has no seats

@@ -91,7 +91,7 @@ class SocketVectorEnv(VectorEnv):
         self.render_mode = render_mode
         self.description = driver.description
         self.max_episode_steps = driver.max_episode_steps
-        self.coupled = driver.coupled
+        self.coupled, self.can_draw = driver.coupled, driver.can_draw
         self.metadata = {
             "autoreset_mode": AutoresetMode.SAME_STEP if driver.same_step else AutoresetMode.NEXT_STEP,
             "render_modes": ["rgb_array"],

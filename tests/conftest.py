@@ -17,6 +17,12 @@ def _scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _fewer_processes(monkeypatch):
+    """Starting a server is most of a small test's time. Tests that want several say so."""
+    monkeypatch.setattr("ppomux.envs.vector.usable_cores", lambda: 1)
+
+
 @pytest.fixture(scope="session")
 def fast_server():
     with served("--env-id", "T1Stand-v0") as address:

@@ -9,6 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+import ppomux
+
 
 class Counter(gym.Env):
     """Observes its step number and its last action, and pays 1 a step.
@@ -169,6 +171,9 @@ def poles(num_envs, mode):
 
 gym.register("Modes-v0", vector_entry_point="tests.toys:native")
 gym.register("Poles-v0", vector_entry_point="tests.toys:poles")
+
+
+ppomux.set_defaults("Counter-v0", animate=False)
 
 
 def damper(obs):

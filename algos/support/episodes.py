@@ -88,6 +88,8 @@ class Episodes:
             scalars["charts/reward_per_step"] = earned / transitions
         if self.recent:
             scalars["charts/return_last_100"], scalars["charts/length_last_100"] = self.recent_means()
+            spread = np.percentile([total for total, _ in self.recent], [10, 90])
+            scalars["charts/return_10th_percentile"], scalars["charts/return_90th_percentile"] = spread
         return scalars | {"charts/episodes": len(returns), "charts/transitions": transitions}
 
     def recent_means(self) -> list[float]:

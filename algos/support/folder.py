@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -22,6 +23,7 @@ from ppomux.envs.registry import env_name, source_files
 from ppomux.net.errors import PpomuxError
 
 RUNS = Path("runs")
+SETUP_EVENTS = "events.out.tfevents.0.setup"
 _LOCK, _JOB = ".lock", "torchrun-job"
 # All that a run writes before its first checkpoint.
 _FIRST_ENTRIES = re.compile(
@@ -98,8 +100,7 @@ class RunFolder:
     def record_setup(self, step: int, flags: dict[str, Any], algorithm_file: str) -> None:
         """Write the flags, versions and source in force. A resumed run adds its own beside the first."""
         suffix = f"-from-{step}" if self._args.resume else ""
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        self.write_json(f"versions{suffix}", {"python": platform.python_version(), **dict(sorted(versions.items()))})
+        self.write_json(f"versions{suffix}", _versions())
         for name in ("args", f"args-from-{step}"):
             self.write_json(name, flags)
         (source := self.path / f"source{suffix}").mkdir(exist_ok=True)
@@ -178,6 +179,12 @@ def of_this_job(given: str | None) -> str | None:
                 print(f"torchrun restarted this job: resuming {folder}", file=sys.stderr)
                 return str(folder)
     return None
+
+
+@functools.cache  # it reads a file of every package
+def _versions() -> dict[str, str]:
+    packages = (package.metadata for package in importlib.metadata.distributions())
+    return {"python": platform.python_version(), **dict(sorted((p["Name"] or "", p["Version"]) for p in packages))}
 
 
 def _to_resume(given: Path) -> Path:

@@ -54,6 +54,8 @@ class RunArgs(Recipe):
     """cut an evaluation's episodes at this length (if None: the env's time limit, or else 10,000)"""
     stop_at_return: Finite | None = None
     """end the run when an evaluation's mean return reaches this"""
+    animate: bool = True
+    """show the start of an evaluation episode in TensorBoard, if the env can draw itself"""
 
     # --- hardware
     device: str = "cpu"

@@ -3,11 +3,11 @@
 import contextlib
 import copy
 import dataclasses
-import inspect
 import math
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from ppomux.algos.support import agent as agents
-from ppomux.algos.support import checkpoint, evaluation, hardware, ranks, settings, wiring
-from ppomux.algos.support.curves import CurveWriter, read_curves
+from ppomux.algos.support import checkpoint, evaluation, hardware, insight, ranks, settings, wiring
+from ppomux.algos.support.board import Board
+from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
 from ppomux.algos.support.evaluation import Best
 from ppomux.algos.support.flags import flag
@@ -61,9 +62,10 @@ class Run:
 
     def __init__(self, args: RunArgs) -> None:
         self.args = args
-        self._algorithm_file = inspect.stack(0)[1].filename  # the caller's file, which holds the loop
+        self._algorithm_file = sys._getframe(1).f_code.co_filename  # the caller's file, which holds the loop
         self._folder: RunFolder | None = None
         self._eval_envs: SocketVectorEnv | None = None
+        self._animator: insight.Animator | None = None
         self._best: Best | None = None
         self._evaluation: dict[str, Any] = {}  # the latest
         self._whole = False  # the weights are between two updates, and so fit to be saved
@@ -127,8 +129,11 @@ class Run:
             yield
         self._seconds["time/updating"] = time.monotonic() - began
 
-    def report(self, scalars: dict[str, float]) -> None:
-        """End an iteration: count its steps, log, and evaluate and save where that is due."""
+    def report(self, scalars: dict[str, float], batch: Mapping[str, torch.Tensor] | None = None) -> None:
+        """End an iteration: count its steps, log, and evaluate and save where that is due.
+
+        `batch` has the rollout's "actions" and "advantages", with a row for each transition.
+        """
         args, before = self.args, self.step
         if not all(map(math.isfinite, scalars.values())) or not checkpoint.finite(self._agent.state_dict()):
             raise PpomuxError(
@@ -137,14 +142,21 @@ class Run:
             )
         self.step += args.num_envs * args.num_steps * ranks.size()
         self._whole = True
-        scalars = scalars | self.episodes.summarize() | self._seconds
+        scalars = scalars | self.episodes.summarize() | self._seconds | insight.noise(self._agent)
+        scalars |= {f"losses/{kl}": limit for kl in ("desired_kl", "target_kl") if (limit := getattr(args, kl, None))}
+        histograms = {}
+        if batch is not None:
+            scalars |= insight.at_bounds(self._agent, batch["actions"])
+            if self._due(math.ceil(args.total_timesteps / insight.HISTOGRAMS), before):
+                histograms = insight.distributions(self._agent, batch)
         faults = self.envs.faults + (self._eval_envs.faults if self._eval_envs else 0)
         scalars["faults/total"] = sum(ranks.gather(faults))
         scalars["charts/SPS"] = speed = (self.step - self._began[1]) / (time.monotonic() - self._began[0])
         if self._best:
             with self._watch.holding():
                 self._best.weights_changed()
-                self._curves.add(self.step, scalars)
+                self._board.add(self.step, scalars)
+                self._board.add_histograms(self.step, histograms)
                 self._progress.show(self.step, _progress_line(self.step, scalars), speed)
                 if self._due(args.checkpoint_interval, before):
                     self._save(numbered=self.step)
@@ -157,6 +169,8 @@ class Run:
             if self._best and self._whole:
                 self._progress.close()
                 self._save(announce=f"{error}. " if stopped else "")
+                finals = {f"Final/{n}": getattr(self.result, n) for n in ("eval_return", "best_return", "train_return")}
+                self._board.add(self.step, {tag: value for tag, value in finals.items() if value is not None})
             if error and not stopped:
                 raise error  # through the exits, so that they know that the run has failed
         return stopped
@@ -270,6 +284,11 @@ class Run:
                 "use --env-index; if there can be no more of them, --eval-interval 0"
             ) from None
         self._eval_envs.set_progress(1.0)
+        if args.animate and self._eval_envs.can_draw:
+            own |= {"render_mode": "rgb_array"} | ({"server": "fast"} if own else {})
+            self._animator = insight.Animator(
+                lambda: self._make_envs(1, first_index + count, "servers/animation", **own)
+            )
 
     def _wiring(self) -> wiring.Wiring:
         """Old weights keep theirs. Only a critic that starts afresh can take other inputs."""
@@ -305,7 +324,7 @@ class Run:
     def _start_logs(self, folder: RunFolder) -> None:
         args = self.args
         folder.record_setup(self.step, settings.to_store(args), self._algorithm_file)
-        self._curves = self._exits.enter_context(CurveWriter(folder.path, self.step, args, settings.to_store(args)))
+        self._board = self._exits.enter_context(Board(folder.path, self.step, args))
         earlier = read_curves(folder.path).get("eval/episodic_return") if args.resume and self._eval_envs else None
         self._evaluated_at = earlier[-1].step if earlier else 0
         self._best = Best(folder, self._saved if args.resume else {})
@@ -351,14 +370,20 @@ class Run:
             self._evaluated_at, row = self.step, {name: summary[name] or 0 for name in summary if name != "metrics"}
             self._folder.add_evaluation({"step": self.step, **row})
             metrics = {f"metric_{n}" if n.startswith("episodic_") else n: v for n, v in summary["metrics"].items()}
-            scalars = {
-                f"eval/{n}": v for n, v in (metrics | {"episodic_return": mean, "episodic_length": length}).items()
-            }
-            self._curves.add(self.step, scalars | {"time/evaluating": time.monotonic() - began})
+            metrics |= {f"episodic_{n}": summary[n] for n in ("min_return", "max_return")}
+            metrics |= {"episodic_return": mean, "episodic_length": length}
+            scalars = {f"eval/{name}": value for name, value in metrics.items()}
+            self._board.add(self.step, scalars | {"time/evaluating": time.monotonic() - began})
         say(f"Evaluation at step {self.step:,}: return {number(mean)}, length {length:.0f}" + best * ", best")
         if self.step >= args.total_timesteps and (advice := evaluation.needs_noise(summary, self.episodes.recent)):
             say(advice)
-        if args.stop_at_return is not None and mean >= args.stop_at_return:
+        reached = args.stop_at_return is not None and mean >= args.stop_at_return
+        if self._animator:
+            began, last = time.monotonic(), reached or self.step >= args.total_timesteps
+            if animation := self._animator.record(agents.AgentPolicy(self._agent), args.seed, last=last):
+                self._board.add_animation(self.step, "eval/episode", *animation)
+                self._board.add(self.step, {"time/animating": time.monotonic() - began})
+        if reached:
             raise Stop(f"Reached --stop-at-return {args.stop_at_return:g}")
 
     def _save(self, *, best: bool = False, numbered: int | None = None, announce: str | None = None) -> None:

@@ -26,6 +26,12 @@ Layers = dict[str, Mapping[str, Any]]  # flags by their source, the weakest firs
 MAX_CONFIG_BYTES = 1 << 20
 TUNED, GIVEN = "tuned for the env", "given"
 NETWORK = ("hidden", "memory", "norm_obs", "critic_norm", "scale_actions")  # flags that the weights depend on
+# Flags that say where and how a run is kept and watched, and change nothing that it learns.
+HOUSEKEEPING = (
+    *("exp_name", "run_dir", "resume", "config", "checkpoint_interval", "keep_checkpoints", "eval_interval", "animate"),
+    *("track", "wandb_project_name", "wandb_entity", "device", "cpus", "threads", "memory_limit"),
+    *("connect", "envs_per_server", "env_index", "step_timeout", "server_memory_limit"),
+)
 
 
 def resolve(args_class: type[A], given: Mapping[str, Any]) -> A:

@@ -14,6 +14,8 @@ COMMANDS = {
     "train-hybrid": ("ppomux.algos.ppo_hybrid", "train a policy for discrete or mixed actions"),
     "train-recurrent": ("ppomux.algos.ppo_recurrent", "train a policy with memory"),
     "imitate": ("ppomux.algos.imitate", "teach an agent a policy that you have, for train to improve"),
+    "sweep": ("ppomux.commands.sweep", "train with several values of some flags, and several seeds"),
+    "compare": ("ppomux.commands.compare", "judge runs over their seeds"),
     "eval": ("ppomux.commands.evaluate", "measure a policy, or a baseline"),
     "play": ("ppomux.commands.play", "watch a policy, or record a video of it"),
     "export": ("ppomux.commands.export", "write a policy as ONNX or as NumPy arrays"),
@@ -54,4 +56,7 @@ def _train(name: str, argv: list[str]) -> None:
 
 def _other(name: str, argv: list[str]) -> None:
     module = importlib.import_module(COMMANDS[name][0])
-    module.main(flags.read(module.Options, argv, f"ppomux {name}", lambda typed: module.Options(**typed)))
+    if name == "sweep":  # it takes a trainer's flags besides its own
+        module.run(argv)
+    else:
+        module.main(flags.read(module.Options, argv, f"ppomux {name}", lambda typed: module.Options(**typed)))

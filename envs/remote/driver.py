@@ -211,7 +211,7 @@ class RemoteDriver(Driver):
         self.description |= {name: value for name, value in extras.items() if value}
         if isinstance(limit := hello.get("max_episode_steps"), int) and limit > 0:
             self.max_episode_steps = math.ceil(limit / self._action_repeat)
-        self._hello = hello
+        self._hello, self.can_draw = hello, hello.get("draws") is True
 
 
 def _raise_if_bad_news(who: Link | str, answer: bytes) -> None:

@@ -37,6 +37,7 @@ class Native(Table):
         limit = getattr(env.spec, "max_episode_steps", None) or getattr(env, "max_episode_steps", None)
         self.hello |= {key: env.metadata.get(key) for key in ("render_fps", "objectives")}
         self.hello |= {"env_id": name, "max_episode_steps": limit, "progress": hasattr(env, "training_progress")}
+        self.hello |= {"draws": "rgb_array" in env.metadata.get("render_modes", ())}
         self.hello |= {"coupled": True, "same_step": self._mode != AutoresetMode.NEXT_STEP}
 
     def reset(self, those: Sequence[int], starts: Sequence[Start], answer: Answer) -> None:

@@ -37,6 +37,7 @@ class Separate(Table):
             "objectives": first.metadata.get("objectives"),
             "max_episode_steps": first.spec and first.spec.max_episode_steps,
             "calls": True,
+            "draws": "rgb_array" in first.metadata.get("render_modes", ()),
             "progress": first.has_wrapper_attr("training_progress"),
             "running_statistics": list(_keepers_of_statistics(first)),
             "scores": first.has_wrapper_attr("episode_returns"),  # it is inside a RecordEpisodeStatistics

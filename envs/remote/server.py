@@ -85,6 +85,7 @@ class Server:
         if not own:  # its client stores these, to make the same env later
             kwargs = [f"{key}={value!r}" for key, value in maker.kwargs.items() if key != "render_mode"]
             hello["served"] = {"env_kwargs": kwargs, "wrappers": list(maker.wrappers)}
+            hello |= {} if maker.kwargs.get("render_mode") == "rgb_array" else {"draws": False}
         return Server(functools.partial(open_table, maker), maker.seats_per_server, own=own, hello=hello)
 
     def serve(self, listener: socket.socket) -> None:

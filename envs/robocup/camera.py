@@ -1,50 +1,50 @@
-"""Draws a robot from its percept, so pictures work with every server and without a display."""
+"""Pictures of a robot from its percept, so they work with every server and without a display."""
 
-import mujoco
+import contextlib
+import ctypes.util
+import os
+import subprocess
+import sys
+import tempfile
+
 import numpy as np
 
-from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
+from ppomux.envs.driver import cannot_draw
 from ppomux.envs.robocup.t1 import Percept
+from ppomux.net.errors import PpomuxError
 
 WIDTH, HEIGHT = 480, 368
 
 
-def scenery(ball: bool) -> mujoco.MjSpec:
-    spec = robot_on_plane()
-    if ball:
-        add_ball(spec)
-    checker = {"type": mujoco.mjtTexture.mjTEXTURE_2D, "builtin": mujoco.mjtBuiltin.mjBUILTIN_CHECKER}
-    spec.add_texture(name="grass", rgb1=[0.25, 0.5, 0.25], rgb2=[0.32, 0.6, 0.32], width=64, height=64, **checker)
-    grass = spec.add_material(name="grass", texuniform=True, texrepeat=[2, 2])  # squares of half a metre
-    grass.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "grass"
-    spec.geom("ground").material = "grass"
-    spec.material("team").rgba = [0.15, 0.3, 0.9, 1]
-    spec.visual.headlight.ambient = [0.45, 0.45, 0.45]
-    spec.visual.headlight.diffuse = [0.6, 0.6, 0.6]
-    spec.visual.quality.offsamples = 0  # antialiasing is slow in software
-    return spec
+def choose_graphics() -> dict[str, str]:
+    """The variable that has MuJoCo draw without a display. It reads that as it is imported."""
+    usual = {"MUJOCO_GL": "osmesa" if ctypes.util.find_library("OSMesa") else "egl"} if sys.platform == "linux" else {}
+    return {name: os.environ.get(name, value) for name, value in usual.items()}
 
 
 class Camera:
+    """It draws in another process, as a graphics driver that fails may take its process along."""
+
     def __init__(self, ball: bool) -> None:
-        self._model, self._has_ball = scenery(ball).compile(), ball
-        self._data = mujoco.MjData(self._model)
-        self._renderer = mujoco.Renderer(self._model, HEIGHT, WIDTH)
-        self._view = mujoco.MjvCamera()
-        self._view.distance, self._view.elevation = 2.1, -25
-        self._last_place = np.full(2, np.inf)
+        command = [sys.executable, "-P", "-m", "ppomux.envs.robocup.painter", *["ball"] * ball]
+        environment = os.environ | choose_graphics() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        self._exits = contextlib.ExitStack()
+        self._log = self._exits.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (`close` does that)
+        pipes: dict = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process = self._exits.enter_context(subprocess.Popen(command, env=environment, process_group=0, **pipes))
+        self._exits.callback(self._process.kill)
 
     def picture(self, percept: Percept) -> np.ndarray:
-        place = percept.position[0, :2]
-        if np.linalg.norm(place - self._last_place) > 0.5:  # another episode or robot: look at it from its right front
-            self._view.azimuth = np.degrees(percept.heading[0]) + 115
-        self._last_place = place
-        self._view.lookat[:] = *place, 0.55
-        ball = (*percept.true_ball[0, :3], 1, 0, 0, 0) if self._has_ball else ()
-        self._data.qpos[:] = np.concatenate([percept.position[0], percept.quaternion[0], percept.angles[0], ball])
-        mujoco.mj_kinematics(self._model, self._data)
-        self._renderer.update_scene(self._data, self._view)
-        return self._renderer.render()
+        assert self._process.stdin
+        assert self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), percept.values.tobytes())
+        if len(data := self._process.stdout.read(3 * WIDTH * HEIGHT)) < 3 * WIDTH * HEIGHT:
+            status = self._process.wait()
+            self._log.seek(0)
+            lines = [line for line in self._log.read().decode(errors="replace").splitlines() if "Error" in line]
+            raise PpomuxError(cannot_draw(lines[0] if lines else f"status {status}"))
+        return np.frombuffer(bytearray(data), np.uint8).reshape(HEIGHT, WIDTH, 3)
 
     def close(self) -> None:
-        self._renderer.close()
+        self._exits.close()

@@ -1,20 +1,18 @@
 """Runs a `Task` over the `rcssservermj` protocol."""
 
-import ctypes.util
 import functools
 import math
-import os
-import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from ppomux.envs import seats
-from ppomux.envs.driver import CRITIC_INPUTS, PLAIN_START, Arrival, Driver, Info, Results, Start, cannot_draw
+from ppomux.envs.driver import CRITIC_INPUTS, PLAIN_START, Arrival, Driver, Info, Results, Start
 from ppomux.envs.robocup import binary
 from ppomux.envs.robocup.binary import MAX_RESET_CYCLES
+from ppomux.envs.robocup.camera import Camera
 from ppomux.envs.robocup.checks import checked, weighted_terms
 from ppomux.envs.robocup.exchange import Exchange
 from ppomux.envs.robocup.scene import Change
@@ -24,9 +22,6 @@ from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
 from ppomux.net.pool import UNASKED, Link
 
-if TYPE_CHECKING:
-    from ppomux.envs.robocup.camera import Camera
-
 # Robots start in their own half, well clear of the ball at the origin and of the goal.
 BEAM_LOW, BEAM_HIGH = (-16.0, -8.0, -math.pi), (-8.0, 8.0, math.pi)
 
@@ -34,6 +29,7 @@ BEAM_LOW, BEAM_HIGH = (-16.0, -8.0, -math.pi), (-8.0, 8.0, math.pi)
 class RobotDriver(Driver):
     # A stock server dies if `init` comes before its first physics step, yet it accepts connections before then.
     greeting_delay = 1.0
+    can_draw = True
     max_frame = binary.MAX_FRAME
     timeout = 10.0
     stop_grace = 2.0
@@ -176,14 +172,7 @@ class RobotDriver(Driver):
         return None
 
     def render(self, env: int, answer: bytes | None) -> np.ndarray:
-        if self._camera is None:
-            choose_graphics()
-            try:
-                from ppomux.envs.robocup.camera import Camera  # only now: it imports MuJoCo and opens OpenGL
-
-                self._camera = Camera(self.task.has_ball)
-            except Exception as error:  # each of MuJoCo's back ends fails in its own way
-                raise PpomuxError(cannot_draw(error)) from None
+        self._camera = self._camera or Camera(self.task.has_ball)
         return self._camera.picture(self.exchange.percept([env]))
 
     def set_progress(self, share: float) -> None:
@@ -196,12 +185,6 @@ class RobotDriver(Driver):
     def close(self) -> None:
         if self._camera:
             self._camera.close()
-
-
-def choose_graphics() -> None:
-    """Have MuJoCo draw without a display. It reads this choice as it is imported."""
-    if sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
 
 
 @functools.lru_cache

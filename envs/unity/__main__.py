@@ -16,7 +16,11 @@ from ppomux.net.process import inherited_listener
 def open_game(wishes: Wishes, numbers: Sequence[int], still_busy: Callable[[], None]) -> Bridge:
     settings = msgspec.json.decode(sys.argv[1], type=Settings)
     game = Game(settings, float(sys.argv[2]))
-    return Bridge(game, settings, len(numbers), wishes.seed_of(numbers[0]) or 0, survey="survey" in sys.argv[3:])
+    try:
+        return Bridge(game, settings, len(numbers), wishes.seed_of(numbers[0]) or 0, survey="survey" in sys.argv[3:])
+    except BaseException:
+        game.close()
+        raise
 
 
 if __name__ == "__main__":

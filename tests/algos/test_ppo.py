@@ -72,14 +72,14 @@ def test_a_slow_reset_stalls_nobody_and_advantages_equal_a_serial_reference():
         order, recv = [], env.recv
 
         def counting(*args, **options):  # env 0 cannot end its reset before the others have all their rows
+            order.extend((results := recv(*args, **options))[4]["env_id"])
             if order.count(1) == order.count(2) == 12:
                 Path("open").touch()
-            order.extend((results := recv(*args, **options))[4]["env_id"])
             return results
 
         env.recv = counting
         rollout, _ = collected(env, agent, 12)
-    assert order[-9:] == [0] * 9
+    assert order[-9:] == [0] * 9 and not env.faults
     batch = ppo.prepare(agent, rollout, args)
     values = agent.critic(torch.from_numpy(rollout.obs).float()).detach().numpy()[..., 0]
     expected = np.zeros((12, 3))

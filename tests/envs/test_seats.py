@@ -38,7 +38,7 @@ def histories(envs, rows):
 def test_a_native_env_gives_the_rows_of_separate_ones_in_every_autoreset_mode(mode):
     with ppomux.make("tests.toys:Ends-v0", 5) as separate:
         expected = histories(separate, 40)
-    with ppomux.make("tests.toys:Modes-v0", 5, env_kwargs={"mode": mode}) as envs:
+    with ppomux.make("tests.toys:Modes-v0", 5, env_kwargs={"mode": mode}, envs_per_server=3) as envs:
         assert envs.coupled and data_equivalence(histories(envs, 40), expected, exact=True)
     assert sum(row[2] for rows in expected for row in rows) > 10
 

@@ -22,7 +22,7 @@ from tests.helpers import COUNTER, ENVIRONMENT, ROOT, alive
 @pytest.mark.parametrize("env_id", ["tests.toys:Nested-v0", "Hopper-v5", "CartPole-v1", "Arena-v0"])
 def test_same_trajectories_as_sync_vector_env(env_id):
     reference = gym.make_vec(env_id, 3, vectorization_mode="sync")
-    with envs.make(env_id, 3) as ours:
+    with envs.make(env_id, 3, envs_per_server=2) as ours:
         assert (ours.observation_space, ours.action_space) == (reference.observation_space, reference.action_space)
         assert data_equivalence(ours.reset(seed=5), reference.reset(seed=5), exact=True)
         ours.action_space.seed(0)
