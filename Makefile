@@ -10,8 +10,9 @@ ROBOTS := $(INSTALL) --no-deps rcsssmj
 train: .venv/core.done
 	$(BIN)/python algos/ppo_continuous.py --num-envs 20 $(ARGS)
 
+# The tests start hundreds of processes, which should not each compile the source.
 test: .venv/dev.done
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev.done links
 	$(BIN)/ruff check .

@@ -24,6 +24,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def environment() -> dict[str, str]:
+    """For a Python child that is to import what we can import."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 def set_batch_scheduling(pid: int, batch: bool) -> None:
     """Tell Linux that a process which wakes up need not take a core at once.
 
@@ -89,9 +94,8 @@ class ServerProcess:
             given.write(self._given)
             given.seek(0)
             self.address = Address(*listener.getsockname())
-            environment = os.environ | {
+            variables = environment() | {
                 _LISTENER_VARIABLE: str(listener.fileno()),
-                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # it imports what we can import
                 "OMP_NUM_THREADS": "1",
                 "OPENBLAS_NUM_THREADS": "1",
             }
@@ -100,7 +104,7 @@ class ServerProcess:
                 stdin=given,
                 stdout=log,
                 stderr=log,
-                env=environment,
+                env=variables,
                 pass_fds=[listener.fileno()],
                 process_group=0,
             )

@@ -39,7 +39,7 @@ COSTLY = settings(
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-SMALL = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 2 --hidden 8 --eval-interval 0"
+SMALL = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 2 --hidden 8 --eval-interval 0 --no-animate"
 
 
 def train(flags, algorithm=ppo_continuous):

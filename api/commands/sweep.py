@@ -21,7 +21,7 @@ from ppomux.algos.support.flags import Count, FilePath, Natural
 from ppomux.algos.support.log import Progress, say
 from ppomux.commands import compare
 from ppomux.net.errors import PpomuxError
-from ppomux.net.process import usable_cores
+from ppomux.net.process import environment, usable_cores
 
 MAX_RUNS = 10_000
 _SPACES = re.compile(r"\s+(?![^(\[]*[)\]])")  # those outside brackets
@@ -65,8 +65,10 @@ class Job:
         words = [*words, "--resume" if resumes else "--run-dir", str(self.folder)]
         words += [f"--cpus={cores}"] * (self.cpus is None and sys.platform == "linux")
         with self.log.open("ab") as log:
-            command = [sys.executable, "-m", "ppomux", "train", "--algorithm", self.algorithm, *words]
-            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+            command = [sys.executable, "-P", "-m", "ppomux", "train", "--algorithm", self.algorithm, *words]
+            return subprocess.Popen(
+                command, env=environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
 
     def reached(self) -> int:
         steps = _STEP.findall(self.log.read_bytes()[-4096:]) if self.log.exists() else []

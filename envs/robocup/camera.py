@@ -12,6 +12,7 @@ import numpy as np
 from ppomux.envs.driver import cannot_draw
 from ppomux.envs.robocup.t1 import Percept
 from ppomux.net.errors import PpomuxError
+from ppomux.net.process import environment
 
 WIDTH, HEIGHT = 480, 368
 
@@ -27,11 +28,11 @@ class Camera:
 
     def __init__(self, ball: bool) -> None:
         command = [sys.executable, "-P", "-m", "ppomux.envs.robocup.painter", *["ball"] * ball]
-        environment = os.environ | choose_graphics() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        variables = environment() | choose_graphics()
         self._exits = contextlib.ExitStack()
         self._log = self._exits.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (`close` does that)
         pipes: dict = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = self._exits.enter_context(subprocess.Popen(command, env=environment, process_group=0, **pipes))
+        self._process = self._exits.enter_context(subprocess.Popen(command, env=variables, process_group=0, **pipes))
         self._exits.callback(self._process.kill)
 
     def picture(self, percept: Percept) -> np.ndarray:

@@ -37,7 +37,7 @@ def test_ranks_agree_with_each_other_and_with_one_process():
     for name, rows in rank_checks.ROWS.items():
         torch.testing.assert_close(first[name], rank_checks.one_update(rows, [0, 1], 1), rtol=1e-4, atol=1e-5)
     assert [point.step for point in read_curves(Path("continuous"))["charts/SPS"]] == [64, 128, 192, 256]
-    assert len(list(Path("continuous").glob("events*"))) == 1
+    assert len(list(Path("continuous").glob("events*[0-9]"))) == 1
     train("--resume continuous --total-timesteps 288")  # with one rank
     assert checkpoint.load(Path("continuous/last.pt"))["step"] == 288
 

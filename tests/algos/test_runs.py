@@ -53,7 +53,7 @@ def test_runs_never_overwrite_each_other(refusal, monkeypatch):
 
 def after_step(monkeypatch, step, action):
     report = Run.report
-    monkeypatch.setattr(Run, "report", lambda run, scalars: (report(run, scalars), run.step == step and action(run)))
+    monkeypatch.setattr(Run, "report", lambda run, *a: (report(run, *a), run.step == step and action(run)))
 
 
 def stop(run):
@@ -209,7 +209,7 @@ def test_track_mirrors_the_curves_offline(monkeypatch, tmp_path):
 def test_a_failed_run_is_reported_as_failed(monkeypatch, refusal):
     codes = []
     run = types.SimpleNamespace(log=print, finish=lambda exit_code: codes.append(exit_code))
-    monkeypatch.setattr("ppomux.algos.support.curves._start_wandb", lambda *_: run)
+    monkeypatch.setattr("ppomux.algos.support.board._start_wandb", lambda *_: run)
     after_step(monkeypatch, 64, stop)
     train(f"{TOY} --track")
     monkeypatch.setattr(ppo, "critic_loss", lambda values, *_: values.sum() * torch.nan)

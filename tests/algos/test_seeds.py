@@ -39,6 +39,7 @@ def test_a_sweep_survives_a_failure_and_a_stop_and_then_does_only_what_is_left(p
     assert (done / "last.pt").stat().st_mtime_ns == stamp
     (failed,) = Path("runs/sweep").glob("*raise*.log")
     assert "Starting from" in failed.read_text()  # it was resumed
+    assert "the toy's own bug" in output
 
 
 def planned(line):

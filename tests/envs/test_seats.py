@@ -80,6 +80,7 @@ def test_native_envs_train_resume_and_evaluate(algorithm, flags, request):
     if "envpool" in flags["env_id"]:
         pytest.importorskip("envpool")
     small = {"num_envs": 3, "num_steps": 32, "hidden": 8, "update_epochs": 1, "eval_episodes": 3, "cpus": 1}
+    small["animate"] = False
     first = ppomux.train(algorithm=algorithm, total_timesteps=192, run_dir="run", **small, **flags)
     assert ppomux.train(resume="run", total_timesteps=288).step == 288 and first.eval_return is not None
     evaluate = functools.partial(request.getfixturevalue("ppomux"), "eval run --episodes 3 --num-envs 2 --csv e.csv")
