@@ -208,7 +208,7 @@ def test_track_mirrors_the_curves_offline(monkeypatch, tmp_path):
 
 def test_a_failed_run_is_reported_as_failed(monkeypatch, refusal):
     codes = []
-    run = types.SimpleNamespace(log=print, finish=lambda exit_code: codes.append(exit_code))
+    run = types.SimpleNamespace(log=print, summary={}, finish=lambda exit_code: codes.append(exit_code))
     monkeypatch.setattr("ppomux.algos.support.board._start_wandb", lambda *_: run)
     after_step(monkeypatch, 64, stop)
     train(f"{TOY} --track")
