@@ -139,10 +139,9 @@ def stock_server(flags="--no-realtime", stepped=False):
     with running([sys.executable, "-m", "rcsssmj", *flags], stdout=subprocess.DEVNULL) as process:
         wait_for(lambda: {c.laddr.port for c in psutil.Process(process.pid).net_connections()} >= {port, monitor})
         if stepped:
-            with contextlib.closing(Client(f"{LOOPBACK}:{monitor}")) as watcher:
-                assert all(watcher.read() for _ in range(3))
-                watcher.sock.shutdown(socket.SHUT_WR)
-                watcher.file.read()  # hanging up with unread data could crash the server
+            watcher = Client(f"{LOOPBACK}:{monitor}")
+            assert all(watcher.read() for _ in range(3))
+            threading.Thread(target=watcher.drain, daemon=True).start()  # a monitor that leaves can crash the server
         yield port
 
 
@@ -188,6 +187,12 @@ class Client:
     def ask(self, message):
         self.sock.sendall(frame(message))
         return self.read()
+
+    def drain(self):
+        """Read until the server has gone."""
+        with contextlib.closing(self), contextlib.suppress(OSError):
+            while self.read():
+                pass
 
     def close(self):
         self.file.close()

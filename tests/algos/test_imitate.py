@@ -9,6 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ppomux as package
+from ppomux.algos import imitate
 from ppomux.algos.support.curves import read_curves
 from tests.helpers import PRETRAINED, ROOT, docs_code
 
@@ -113,3 +114,11 @@ def test_the_base_walk_has_the_base_codes_observation_and_action():
         action[0] / 10
     )
     assert obs[69:] == pytest.approx([*np.clip(percept.gyro[0] / 50, -1, 1), 1.5, -0.3, 0.8, *percept.gravity[0]])
+
+
+def test_a_resumed_student_learns_from_as_many_lessons_as_it_had(ppomux, monkeypatch):
+    counts, update = [], imitate.update
+    monkeypatch.setattr(imitate, "update", lambda *a: counts.append(len(a[2].obs)) or update(*a))
+    ppomux(f"imitate {linear(GAINS[:3])} {TINY} --total-timesteps 24 --run-dir run")
+    ppomux("imitate --resume run --total-timesteps 32")
+    assert counts == [8, 16, 24, 32]
