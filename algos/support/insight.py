@@ -17,7 +17,7 @@ from ppomux.algos.support.log import warn
 from ppomux.envs import PpomuxError, SocketVectorEnv
 
 HISTOGRAMS = 50  # of each kind, in a whole run
-SAMPLE = 4096  # rows that a rank gives to one
+SAMPLE = 8192  # values in one. From 10,000 on, NumPy sums them on threads that then spin on the servers' cores
 MOST_CHOICES = 8  # discrete choices that get a histogram each
 FRAMES, FPS, SIDE = 40, 10, 256  # of an animation, at the most; its longer side is in pixels
 LONGEST = 10.0  # seconds after which the recording of a slow env ends
@@ -45,7 +45,8 @@ def distributions(agent: Any, batch: Mapping[str, Tensor]) -> dict[str, np.ndarr
     choices = len(agent.actions.options)
     samples = {f"actions/choice_{n}": actions[:, n] for n in range(min(choices, MOST_CHOICES))}
     samples |= {"actions/continuous": actions[:, choices:].ravel(), "advantages": advantages}
-    return {tag: values for tag, values in samples.items() if values.size}
+    draw = np.random.default_rng(0).permutation
+    return {tag: draw(values)[:SAMPLE] for tag, values in samples.items() if values.size}
 
 
 class Animator:
