@@ -23,7 +23,7 @@ import tyro
 sys.path.append(str(ROOT := Path(__file__).resolve().parent.parent))  # benchmarks/ is not installed
 
 from ppomux.commands import video
-from ppomux.envs.robocup.camera import choose_graphics
+from ppomux.envs.graphics import choose_graphics
 from ppomux.envs.robocup.codec import parse_percept
 from ppomux.net.address import LOOPBACK, Address, listen
 from ppomux.net.framing import frame

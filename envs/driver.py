@@ -22,11 +22,6 @@ class SimulatorError(PpomuxError):
     """The user's env raised an exception in its server. The message holds its traceback."""
 
 
-def cannot_draw(error: object) -> str:
-    cause = " ".join(str(error).split())[:120]
-    return f"MuJoCo cannot draw here: install OSMesa (apt install libosmesa6), and leave MUJOCO_GL unset ({cause})"
-
-
 class Arrival(NamedTuple):
     """The envs whose results have come with an answer."""
 

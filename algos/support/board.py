@@ -25,20 +25,22 @@ from ppomux.net.errors import PpomuxError, optional
 
 FIRST_PAGE = {
     "Is it learning?": {
-        "Return of the last 100 episodes, with their middle 80%": [
+        "Return, with the middle 80% of episodes": [
             "Margin",
             ["charts/return_last_100", "charts/return_10th_percentile", "charts/return_90th_percentile"],
         ],
-        "Evaluation, from its worst episode to its best": [
+        "Evaluation, from worst to best episode": [
             "Margin",
             ["eval/episodic_return", "eval/episodic_min_return", "eval/episodic_max_return"],
         ],
+    },
+    "Is it healthy?": {  # within a part, TensorBoard puts charts with margins last
         "Reward terms, per step": ["Multiline", ["^rewards/", "^charts/reward_per_step$"]],
         "KL divergence of an update, and its target": ["Multiline", ["^losses/(approx|desired|target)_kl$"]],
         "Action noise, or the entropy of choices": ["Multiline", ["^policy/noise$", "^losses/discrete_entropy$"]],
         "Explained variance": ["Multiline", ["^losses/explained_variance$"]],
         "Seconds per iteration": ["Multiline", ["^time/(collecting|waiting|updating)$"]],
-    }
+    },
 }
 
 

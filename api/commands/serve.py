@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ppomux.algos.support.log import say
+from ppomux.envs import graphics
 from ppomux.envs.factory import expect_robots
 from ppomux.envs.literals import parse_pairs
 from ppomux.envs.registry import find_spec, robot_task
@@ -38,8 +39,9 @@ class Options:
 
 
 def main(options: Options) -> None:
-    find_spec(options.env_id)
     kwargs, native = parse_pairs(options.env_kwargs, "--env-kwargs"), options.server == "native"
+    graphics.prepare_for(kwargs.get("render_mode"))
+    find_spec(options.env_id)
     maker = EnvMaker(options.env_id, kwargs, options.wrappers, options.env_index, native)
     robots = robot_task(options.env_id) is not None
     if robots and options.env_kwargs:

@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from ppomux.envs import graphics
 from ppomux.envs.literals import parse_call
 from ppomux.envs.registry import env_name, find_spec, import_users_module, robot_task
 from ppomux.envs.seats import MAX_NATIVE_SEATS, MAX_SEATS
@@ -86,11 +87,12 @@ class EnvMaker:
             maker = cloudpickle.dumps(replace(self, spec=_portable(find_spec(self.env_id)), classes=classes))
         except (AttributeError, TypeError, pickle.PicklingError) as error:
             raise PpomuxError(f"{self.env_id} or its arguments cannot be sent to its servers: {error}") from None
-        return pickle.dumps((self.env_id.rpartition(":")[0], maker, others))
+        return pickle.dumps((self.env_id.rpartition(":")[0], self.kwargs.get("render_mode"), maker, others))
 
     @staticmethod
     def unpacked(data: bytes) -> "EnvMaker":
-        module, maker, others = pickle.loads(data)
+        module, render_mode, maker, others = pickle.loads(data)
+        graphics.prepare_for(render_mode)
         with contextlib.suppress(ModuleNotFoundError):  # a script's classes need no import: they were pickled
             import_users_module(module or "gymnasium")
         for name in others.keys() - gym.registry.keys():

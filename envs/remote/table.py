@@ -10,7 +10,8 @@ import gymnasium as gym
 import numpy as np
 
 from ppomux.envs import seats
-from ppomux.envs.driver import Info, Start, cannot_draw
+from ppomux.envs.driver import Info, Start
+from ppomux.envs.graphics import cannot_draw
 from ppomux.envs.remote import wire
 from ppomux.envs.spaces_json import space_to_json
 from ppomux.net.errors import PpomuxError

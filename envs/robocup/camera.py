@@ -1,7 +1,6 @@
 """Pictures of a robot from its percept, so they work with every server and without a display."""
 
 import contextlib
-import ctypes.util
 import os
 import subprocess
 import sys
@@ -9,18 +8,12 @@ import tempfile
 
 import numpy as np
 
-from ppomux.envs.driver import cannot_draw
+from ppomux.envs.graphics import cannot_draw, choose_graphics
 from ppomux.envs.robocup.t1 import Percept
 from ppomux.net.errors import PpomuxError
 from ppomux.net.process import environment
 
 WIDTH, HEIGHT = 480, 368
-
-
-def choose_graphics() -> dict[str, str]:
-    """The variable that has MuJoCo draw without a display. It reads that as it is imported."""
-    usual = {"MUJOCO_GL": "osmesa" if ctypes.util.find_library("OSMesa") else "egl"} if sys.platform == "linux" else {}
-    return {name: os.environ.get(name, value) for name, value in usual.items()}
 
 
 class Camera:

@@ -74,3 +74,13 @@ def test_a_robot_is_animated_or_one_line_says_what_to_install(variable, drawn, m
     assert caplog.text.count("apt install libosmesa6") == (not drawn)
     images = events().Images("eval/episode") if drawn else events().Tags()["images"]
     assert [Image.open(io.BytesIO(image.encoded_image_string)).n_frames for image in images] == [3] * drawn
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
+def test_one_of_gymnasiums_mujoco_envs_is_animated_without_a_display(monkeypatch):
+    for name in ("DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+    flags = {"env_kwargs": {"max_episode_steps": 2, "width": 32, "height": 32}, "animate": True}
+    ppomux.train(env_id="InvertedPendulum-v5", total_timesteps=32, **flags, **TINY)
+    (image,) = events().Images("eval/episode")
+    assert np.std(Image.open(io.BytesIO(image.encoded_image_string)).convert("L")) > 5
