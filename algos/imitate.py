@@ -3,12 +3,13 @@
 This is DAgger. A student that only watched its teacher would be lost after its first own mistake, in a state that the
 teacher never got into. So here the student drives, and the teacher says what it would have done:
 
-1. `collect`, from PPO, lets the student act with the noise that PPO will give it.
+1. `collect`, from PPO, lets the student act: with the noise that PPO will give it, and for a while without any.
 2. `Lessons.add` asks the teacher about every state that the student visited, and keeps the answers.
 3. `update` fits the actor to all those answers. It also fits the critic to the student's returns: PPO's first
    updates would otherwise follow a random critic, and undo what the actor has learned.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -25,6 +26,8 @@ from ppomux.algos.support.launch import launch
 from ppomux.algos.support.options import RunArgs
 from ppomux.algos.support.run import Result, Run
 from ppomux.algos.support.settings import from_values
+
+NOISELESS = (0.25, 0.7)  # the part of a run in which the student acts without noise
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Args(RunArgs):
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
     learning_rate: NonNegative = 2e-3
     """Adam's step size at the start; it falls linearly to 0"""
-    gradient_steps: Count = 100
+    gradient_steps: Count = 200
     """after each rollout"""
     minibatch_size: Count = 256
     """rows in a gradient step"""
@@ -87,6 +90,18 @@ class Lessons:
             self.wanted = torch.cat([self.wanted, wanted])[-self.limit :]
 
 
+def driver(agent: Agent, progress: float) -> Agent:
+    """Noise shows the student how to recover, but it may keep it from ever reaching the teacher's full speed.
+
+    The run ends with noise again, so that the critic learns the returns that PPO will meet.
+    """
+    if not NOISELESS[0] <= progress < NOISELESS[1]:
+        return agent
+    calm = copy.copy(agent)  # it shares the weights
+    vars(calm)["sample"] = lambda obs: agent.actor(agent.obs_normalizer(obs))
+    return calm
+
+
 def some(count: int, rows: Tensor) -> Tensor:
     return torch.randint(len(rows), (count,), device=rows.device)
 
@@ -100,7 +115,9 @@ def update(
     parameters, history = [*agent.actor.parameters(), *agent.critic.parameters()], []
     for _ in range(args.gradient_steps):
         rows = some(args.minibatch_size, lessons.obs)
-        imitation_loss = (agent.actor(agent.obs_normalizer(lessons.obs[rows])) - lessons.wanted[rows]).square().mean()
+        # Squared errors would spend the actor on rare, hopeless states, in which a teacher's answers are wild.
+        actions = agent.actor(agent.obs_normalizer(lessons.obs[rows]))
+        imitation_loss = nn.functional.smooth_l1_loss(actions, lessons.wanted[rows], beta=0.02)
         rows = some(args.minibatch_size, batch["returns"])
         value_loss = (
             0.5 * (agent.critic(batch["critic_obs"][rows]).squeeze(-1) - batch["returns"][rows]).square().mean()
@@ -125,16 +142,18 @@ def main(args: Args) -> Result:
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-8, fused=True)
         rollout = ppo.Rollout(args.num_steps, agent, *run.begin(agent, optimizer))
 
-        # A resumed run gets its lessons back first, or the actor would forget all but the newest rollout's states.
-        for _ in range(min(run.step, args.lessons) // rollout.valid.size * run.unfinished()):
+        def drive(step: int) -> None:
             with run.collecting():
-                ppo.collect(envs, agent, rollout, run.episodes, args.lockstep)
+                ppo.collect(envs, driver(agent, step / args.total_timesteps), rollout, run.episodes, args.lockstep)
                 lessons.add(rollout)
 
+        # A resumed run gets its lessons back first, or the actor would forget all but the newest rollout's states.
+        size = rollout.valid.size
+        for back in range(min(run.step, args.lessons) // size * run.unfinished(), 0, -1):
+            drive(run.step - back * size * ranks.size())
+
         while run.unfinished():
-            with run.collecting():
-                ppo.collect(envs, agent, rollout, run.episodes, args.lockstep)
-                lessons.add(rollout)
+            drive(run.step)
             with run.updating():
                 rate = optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - run.step / args.total_timesteps)
                 stats = update(agent, optimizer, lessons, ppo.prepare(agent, rollout, ppo_args), args)

@@ -122,3 +122,15 @@ def test_a_resumed_student_learns_from_as_many_lessons_as_it_had(ppomux, monkeyp
     ppomux(f"imitate {linear(GAINS[:3])} {TINY} --total-timesteps 24 --run-dir run")
     ppomux("imitate --resume run --total-timesteps 32")
     assert counts == [8, 16, 24, 32]
+
+
+def test_a_student_acts_without_noise_in_the_middle_of_its_run(ppomux, monkeypatch):
+    noisy, update = [], imitate.update
+
+    def spy(agent, optimizer, lessons, batch, args):
+        noisy.append(bool((agent.actor(batch["obs"]) - batch["actions"]).abs().max() > 1e-4))
+        return update(agent, optimizer, lessons, batch, args)
+
+    monkeypatch.setattr(imitate, "update", spy)
+    ppomux(f"imitate {linear(GAINS[:3])} {TINY} --total-timesteps 40")
+    assert noisy == [True, True, False, False, True]
