@@ -65,7 +65,6 @@ class Scaler(Protocol):
     limit: float
 
 
-@runtime_checkable
 class Stacked(Protocol):
     """An agent whose `forward` is these three in turn. It can be exported as plain arrays."""
 

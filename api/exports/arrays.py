@@ -2,7 +2,7 @@
 
 import io
 import json
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -19,12 +19,13 @@ _ADVICE = "this policy is more than a stack of layers: export it as .onnx"
 
 
 def to_npz(agent: Agent, observation_space: gym.Space, metadata: dict[str, Any]) -> bytes:
-    if not isinstance(agent, Stacked) or isinstance(agent, Remembers):
+    # From Python 3.12, `isinstance` with a protocol does not see a torch module's children.
+    if not all(hasattr(agent, part) for part in Stacked.__annotations__) or isinstance(agent, Remembers):
         raise PpomuxError(_ADVICE)
     if agent.actions.whole.any():
         raise PpomuxError("the .npz form cannot round this env's actions to whole numbers: export it as .onnx")
     precision_for(agent)
-    arrays = _arrays(agent)
+    arrays = _arrays(cast(Stacked, agent))
     # A changed algorithm file may do more than its parts show, so hold the arrays to the agent.
     obs = agent.inputs(probes(observation_space), {})["obs"]
     usual = arrays["obs_mean"] + np.nan_to_num(arrays["obs_std"], posinf=1) * np.cos(obs + np.arange(obs.shape[1]))
