@@ -201,13 +201,18 @@ class Network(nn.Module):
         """From [sequence, step, inputs] and the state before them, to the outputs and the state after them."""
         hidden, cell = state[None].chunk(2, dim=-1)
         recalled, after = self.lstm(sequences, (hidden.contiguous(), cell.contiguous()))
-        # Speeds are what observations lack most often. They show only in the memory's change, which is small.
-        change = 10 * (recalled - torch.cat([hidden[0, :, None], recalled], dim=1)[:, :-1])
-        return self.head(torch.cat([sequences, recalled, change], dim=-1)), torch.cat(after, dim=-1)[0]
+        before = torch.cat([hidden[0, :, None], recalled[:, :-1]], dim=1)
+        return self.read_out(sequences, recalled, before), torch.cat(after, dim=-1)[0]
 
     def step(self, rows: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, state = self(rows[:, None], state)
-        return outputs[:, 0], state
+        """`forward` for one step. Exports run it, and older torch releases export a cell but not a whole LSTM."""
+        before, cell = state.chunk(2, dim=-1)
+        recalled, cell = torch.lstm_cell(rows, (before, cell), *self.lstm.parameters())
+        return self.read_out(rows, recalled, before), torch.cat([recalled, cell], dim=-1)
+
+    def read_out(self, inputs: Tensor, recalled: Tensor, before: Tensor) -> Tensor:
+        # Speeds are what observations lack most often. They show only in the memory's change, which is small.
+        return self.head(torch.cat([inputs, recalled, 10 * (recalled - before)], dim=-1))
 
     def along(self, sequences: Tensor, state: Tensor, real: Tensor) -> Tensor:
         """The outputs for padded sequences. Short ones run apart from long ones, or most work would go into padding."""
