@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import importlib.metadata
 import itertools
 import json
 import os
@@ -31,10 +32,7 @@ def test_what_a_run_folder_holds(ppomux):
     assert "gamma=0.98" in output and "num_steps=16" in output and "steps/s" in output and "\r" not in output
     args = json.loads((RUN / "args.json").read_text())
     assert (args["gamma"], args["num_steps"]) == (0.98, 16)  # the task's default, and a flag over it
-    assert (
-        json.loads((RUN / "versions.json").read_text())["torch"].partition("+")[0]
-        == torch.__version__.partition("+")[0]
-    )
+    assert json.loads((RUN / "versions.json").read_text())["torch"] == importlib.metadata.version("torch")
     assert {"ppo_continuous.py", "stand.py"} <= set(os.listdir(RUN / "source"))
     assert [checkpoint.load(path)["step"] for path in sorted(RUN.glob("checkpoints/*"))] == [96, 128]
     rows = list(csv.DictReader((RUN / "evaluations.csv").read_text().splitlines()))
