@@ -11,6 +11,7 @@ from ppomux.algos.support.agent import Agent, AgentPolicy, load_agent
 from ppomux.algos.support.spaces import probes
 from ppomux.algos.support.wiring import Wiring
 from ppomux.envs.batches import assemble, leaf_names, leaves, split, take
+from ppomux.envs.lineup import AGENT
 from ppomux.envs.masks import Masks
 from ppomux.net.errors import PpomuxError
 
@@ -24,13 +25,18 @@ class Policy:
         self.step: int = saved["step"]
         self._act, self._masks = AgentPolicy(agent, sample=sample), Masks(self.action_space)
         self._objectives = len(saved["description"].get("objectives") or ())
+        # The names of its game's agents, if it must be told which it is playing.
+        self._agents = saved["description"]["lineup"]["agents"] if Wiring.of(saved["description"]).agents else []
         self._by_objective = self._objectives > 1 and bool(
             Wiring.of(saved["description"]).objectives
             or "objective" in agent.inputs(probes(self.observation_space), {})
         )
 
     def __call__(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
-        """`info` came with the observation. It matters where it has an `action_mask`, an `objective` or `env_id`."""
+        """`info` came with the observation. It matters where it has an `action_mask`, an `objective` or `env_id`.
+
+        For a game, its `agent` says who is to act, by name.
+        """
         parts, single = self._parts(observation)
         count, info = len(parts[0]), dict(info or {})
         if isinstance(observation, Mapping) and "action_mask" in observation and self._masks.size:
@@ -44,6 +50,8 @@ class Policy:
             if "objective" not in info:
                 raise PpomuxError(f'this policy has {self._objectives} objectives: pass the info with its "objective"')
             batch["objective"] = np.reshape(info["objective"], count)
+        if self._agents:
+            batch[AGENT] = np.broadcast_to([self._place(agent) for agent in np.ravel(info.get(AGENT, ""))], count)
         actions = self._act(assemble(self.observation_space, parts), batch)
         return take(actions, 0) if single else actions
 
@@ -53,6 +61,17 @@ class Policy:
             envs = np.atleast_1d(envs)
             envs = (np.flatnonzero(envs) if envs.dtype == bool else envs).tolist()
         self._act.forget(envs)
+
+    def _place(self, agent: Any) -> int:
+        """An agent's name gives its place, which is also what a vector env's info holds."""
+        if isinstance(agent, np.integer) and str(agent) not in self._agents and 0 <= agent < len(self._agents):
+            return int(agent)
+        if str(agent) not in self._agents:
+            names = ", ".join(self._agents)
+            raise PpomuxError(
+                f'say which of {names} is to act, as in policy(observation, {{"agent": "{self._agents[0]}"}})'
+            )
+        return self._agents.index(str(agent))
 
     def _parts(self, observation: Any) -> tuple[list[np.ndarray], bool]:
         """A batch of each leaf, and whether the observation was a single one."""

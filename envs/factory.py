@@ -45,18 +45,29 @@ def make(
     step_timeout: float | None = None,
     server_memory_limit: int | None = None,
     on_tick: Callable[[], None] | None = None,
+    agents: Sequence[str] = (),
+    opposed: bool = False,
 ) -> SocketVectorEnv:
-    """Start servers for a robot task or any Gymnasium env, or `connect` to some, and return the vector env.
+    """Start servers for a robot task, a Gymnasium env or a game, or `connect` to some, and return the vector env.
 
     The arguments mean what the trainer's flags of the same names mean. `env_index` counts from `first_index`, and
     `seed` is for the global generators that an env may use while it is made. `on_tick` is called every 50 ms or so
     while the env waits, and may raise to end the wait.
+
+    In a game, an env is an agent, and `num_envs` is rounded up to fill its worlds. An `opposed` game has further seats
+    for the opponents, which `Opposed` plays.
     """
     given = (connect, envs_per_server, log_dir, step_timeout, server_memory_limit, on_tick)
     options: dict[str, Any] = dict(zip(_SERVER_OPTIONS, given, strict=True), render_mode=render_mode)
     env_id, env_kwargs = id_of(env_id), dict(env_kwargs or {})
     wrappers = (wrappers,) if isinstance(wrappers, str) else tuple(wrappers)
+    game = {"agents": [agents] if isinstance(agents, str) else list(agents), "opposed": opposed}
+    only_for_games = (
+        {"--agents": agents, "--opponent or --self-play": opposed},
+        f"needs a game, and {env_id} is not one",
+    )
     if task := robot_task(env_id):
+        _refuse(*only_for_games)
         unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
         _refuse(unusable, f"is for Gymnasium envs, and {env_id} is a robot task")
         return _robots(num_envs, task, env_kwargs, server, physics, reward_weights, options)
@@ -70,16 +81,33 @@ def make(
     _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
     if env_name(env_id) == UNITY:
         unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
-        _refuse(unusable | {"--connect": connect, "--server native": server == "native"}, f"is not for {UNITY}")
-        return make_games(num_envs, env_kwargs, first_index, seed, options)
-    driver = RemoteDriver(env_name(env_id), num_envs, action_repeat, None if connect else first_index, seed)
+        unusable |= {"--connect": connect, "--server native": server == "native", "--agents": agents}
+        _refuse(unusable, f"is not for {UNITY}")
+        return make_games(num_envs, env_kwargs, first_index, seed, opposed, options)
+    maker = None
     if connect is None:
         env_kwargs |= {"render_mode": render_mode} if render_mode else {}
         maker = EnvMaker(env_id, env_kwargs, wrappers, env_index, server == "native")
-        driver.seats_per_server = maker.seats_per_server
-        return SocketVectorEnv(driver, num_envs, ["ppomux.envs.remote"], server_input=maker.packed(), **options)
-    envs = SocketVectorEnv(driver, num_envs, [], **options)
-    if env_kwargs or wrappers:
+        options["server_input"] = maker.packed()
+
+    def start(count: int, first: int, wishes: dict[str, Any]) -> SocketVectorEnv:
+        driver = RemoteDriver(env_name(env_id), count, action_repeat, None if connect else first, seed, wishes)
+        driver.seats_per_server = maker.seats_per_server if maker else driver.seats_per_server
+        return SocketVectorEnv(driver, count, ["ppomux.envs.remote"], together=wishes.get("together", 1), **options)
+
+    envs = start(1 if maker and maker.kind == "game" else num_envs, first_index, game)
+    if lineup := envs.description.get("lineup"):  # only now is it known how many seats the worlds need
+        envs.close()
+
+        def seats(learners: int) -> int:
+            return math.ceil(learners / lineup["home"]) * lineup["seats"]
+
+        options["envs_per_server"] = envs_per_server and seats(envs_per_server)
+        envs = start(seats(num_envs), seats(first_index), game | {"together": lineup["seats"]})
+    elif agents or opposed:
+        envs.close()
+        _refuse(*only_for_games)
+    if connect and (env_kwargs or wrappers):
         envs.expect_served(env_kwargs, wrappers)
     return envs
 

@@ -5,13 +5,14 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from gymnasium.envs.registration import load_env_creator
 from msgspec import Meta
 
 from ppomux.envs.factory import make
 from ppomux.envs.literals import parse_pairs, parse_size
+from ppomux.envs.opposed import Opposed
 from ppomux.envs.registry import entry_point, env_name, robot_task
 from ppomux.envs.unity.settings import ENV_ID as UNITY
 from ppomux.envs.vector import SocketVectorEnv
@@ -43,6 +44,12 @@ class Recipe:
     physics: Literal["draft", "exact"] = "exact"
     """draft leaves out what a robot task says it can do without; a run's evaluations are always exact"""
 
+    # --- game
+    agents: tuple[str, ...] = ()
+    """the agents of a PettingZoo game that learn, by name or by group, as red for red_0 and red_1 (if none: all)"""
+    opponent: tuple[str, ...] = ()
+    """who plays the other agents: a run, an .onnx file, module:function or random. Each game draws one of these"""
+
     # --- server
     server: Literal["fast", "official", "native"] = "fast"
     """official is for a robot task; native gives each server one vector env, made by the id's vector_entry_point"""
@@ -65,7 +72,7 @@ class Recipe:
 
     def env_options(self) -> dict[str, Any]:
         """The recipe as keyword arguments of `ppomux.make`."""
-        return {name: getattr(self, name) for name in SETTINGS} | {
+        return {name: getattr(self, name) for name in SETTINGS if name != "opponent"} | {
             "env_kwargs": parse_pairs(self.env_kwargs, "--env-kwargs"),
             "reward_weights": parse_pairs(self.reward_weights, "--reward-weights"),
             "server_memory_limit": parse_size(self.server_memory_limit),
@@ -74,14 +81,14 @@ class Recipe:
     def make(self, num_envs: int, *, inherited: bool = False, **options: Any) -> SocketVectorEnv:
         """The servers of --connect make their own envs, and a new recipe takes their arguments and wrappers over.
 
-        An `inherited` one must have the same, even where it has none.
+        An `inherited` one must have the same, even where it has none. With `opposed=True`, the result is an `Opposed`.
         """
         envs = make(self.env_id, num_envs, **self.env_options() | options)
         if served := envs.description.get("served"):
             if inherited:
                 envs.expect_served(self.env_options()["env_kwargs"], self.wrappers)
             self.env_kwargs, self.wrappers = tuple(served["env_kwargs"]), tuple(served["wrappers"])
-        return envs
+        return cast(SocketVectorEnv, Opposed(envs)) if options.get("opposed") else envs
 
 
 SETTINGS = tuple(field.name for field in fields(Recipe) if field.name != "env_id")

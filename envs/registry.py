@@ -1,6 +1,7 @@
 """Env ids: registering robot tasks, and finding what an id stands for."""
 
 import contextlib
+import copy
 import difflib
 import importlib
 import importlib.util
@@ -13,7 +14,7 @@ from types import ModuleType
 from typing import Any, cast
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ppomux.envs.robocup.controller import Controller
 from ppomux.envs.robocup.task import Task
@@ -22,11 +23,26 @@ from ppomux.net.errors import PpomuxError, install_advice
 _DEFAULTS: dict[str, dict[str, Any]] = {}
 _TASKS: dict[str, type[Task]] = {}
 _CLASSES: dict[str, type] = {}  # env classes that were given in place of an id
+_GAME_DEFAULTS = {"eval_episodes": 100}  # a win or a loss says much less than a return does
 _ROBOT_ENV = "ppomux.envs.robocup.single:RobotEnv"
 
 
 class UnknownEnvError(PpomuxError):
     pass
+
+
+class GameSpec(EnvSpec):
+    """Its entry point makes a PettingZoo env."""
+
+    def make(self, **kwargs: Any) -> Any:
+        try:
+            creator: Any = load_env_creator(self.entry_point) if isinstance(self.entry_point, str) else self.entry_point
+        except ModuleNotFoundError as error:
+            advice = f": run pip install 'pettingzoo[{self.namespace}]'" * str(self.entry_point).startswith(
+                "pettingzoo."
+            )
+            raise PpomuxError(f"{self.id} needs the module {error.name}{advice}") from None
+        return creator(**copy.deepcopy(self.kwargs) | kwargs)
 
 
 def register_task(env_id: str, task: type[Task]) -> None:
@@ -94,7 +110,8 @@ def find_spec(env_id: str) -> EnvSpec:
         try:
             found = getattr(import_users_module(module), name, None)
         except ModuleNotFoundError as error:
-            raise UnknownEnvError(f"unknown env {env_id}: there is no module named {error.name!r}") from None
+            advice = f": run {install_advice('pettingzoo')}" * (error.name == "pettingzoo")
+            raise UnknownEnvError(f"unknown env {env_id}: there is no module named {error.name!r}{advice}") from None
     if isinstance(found, type) and issubclass(found, gym.Env):
         return EnvSpec(name, cast(Any, found))
     if isinstance(found, type) and issubclass(found, gym.vector.VectorEnv):
@@ -102,8 +119,16 @@ def find_spec(env_id: str) -> EnvSpec:
     if isinstance(found, type) and issubclass(found, Task) and _TASKS.get(name) is not found:
         gym.registry.pop(name, None)
         register_task(name, found)
+    games: dict[str, Any] = {}
+    if zoo := sys.modules.get("pettingzoo"):  # a module that has a game has imported it
+        if isinstance(found, type) and issubclass(found, zoo.AECEnv | zoo.ParallelEnv):
+            return GameSpec(name, cast(Any, found))
+        games = zoo.aec_registry | zoo.parallel_registry  # where a game has both forms, the parallel one is faster
+        if name not in gym.registry and (game := games.get(name)):
+            limit = {} if game.max_cycles in (None, -1) else {"max_cycles": game.max_cycles}
+            return GameSpec(name, game.entry_point, kwargs=limit | game.kwargs)
     if name not in gym.registry:
-        close = difflib.get_close_matches(name, gym.registry, 1)
+        close = difflib.get_close_matches(name, [*gym.registry, *games], 1)
         raise UnknownEnvError(f"unknown env {env_id}" + (f": did you mean {close[0]}?" if close else ""))
     return gym.registry[name]
 
@@ -117,14 +142,20 @@ def robot_task(env_id: str) -> type[Task] | None:
     return _TASKS.get(spec.kwargs["task"]) if spec.entry_point == _ROBOT_ENV else None
 
 
+def is_game(env_id: str) -> bool:
+    with contextlib.suppress(UnknownEnvError):
+        return isinstance(find_spec(env_id), GameSpec)
+    return False
+
+
 def entry_point(env_id: str) -> Any:
     spec = find_spec(env_id)
     return spec.entry_point or spec.vector_entry_point
 
 
 def tuned_defaults(env_id: str) -> dict[str, Any]:
-    robot_task(env_id)  # imports the module that registers it
-    return dict(_DEFAULTS.get(env_name(env_id), {}))
+    game = is_game(env_id)  # this imports the module that registers it
+    return (_GAME_DEFAULTS if game else {}) | _DEFAULTS.get(env_name(env_id), {})
 
 
 def source_files(env_id: str) -> list[Path]:

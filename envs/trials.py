@@ -11,6 +11,7 @@ class Episode(NamedTuple):
     total: float
     length: int
     metrics: dict[str, float]
+    game: int | None = None  # in a PettingZoo env, a number that two games share only if they went alike
 
 
 class Trial(NamedTuple):

@@ -60,20 +60,24 @@ class SocketVectorEnv(VectorEnv):
         server_input: bytes = b"",
         connect: str | None = None,
         envs_per_server: int | None = None,
+        together: int = 1,
         log_dir: str | Path | None = None,
         step_timeout: float | None = None,
         server_memory_limit: int | None = None,
         render_mode: str | None = None,
         on_tick: Callable[[], None] | None = None,
     ) -> None:
+        """Every `together` envs in a row share a world, and so a server."""
         scratch = None if log_dir else Path(tempfile.mkdtemp(prefix="ppomux-"))
         try:
             if connect is None:
                 logs = Path(log_dir or str(scratch))
-                links = _own_links(driver, num_envs, envs_per_server, server_command, server_input, logs)
+                links = _own_links(driver, num_envs, envs_per_server, together, server_command, server_input, logs)
             else:
-                addresses = parse_addresses(connect)[:num_envs]
-                links = [Link(to, range(n, num_envs, len(addresses)), seated=False) for n, to in enumerate(addresses)]
+                count = len(addresses := parse_addresses(connect)[: num_envs // together])
+                dealt = [range(n, num_envs, count) for n in range(count)]
+                shares = dealt if together == 1 else _shares(num_envs, together, count)
+                links = [Link(to, envs, seated=False) for to, envs in zip(addresses, shares, strict=True)]
             self._pool = Pool(links, driver, step_timeout or driver.timeout, server_memory_limit)
         except BaseException:
             _release(None, driver, scratch)
@@ -250,14 +254,14 @@ class SocketVectorEnv(VectorEnv):
         while self.wait(self.num_envs):
             self.recv()
 
-    def render(self) -> tuple[np.ndarray, ...] | None:
-        """One RGB picture per env, if the env was made with `render_mode="rgb_array"`."""
+    def render(self, ids: Sequence[int] | None = None) -> tuple[np.ndarray, ...] | None:
+        """One RGB picture per env (default: all), if the env was made with `render_mode="rgb_array"`."""
         self._expect_quiet("render")
         if self.render_mode != "rgb_array":
             return None
         if NEW in self._phase:
             raise ResetNeeded("call reset before render")
-        messages = {env: self._driver.render_message(self._link_of(env), env) for env in range(self.num_envs)}
+        messages = {env: self._driver.render_message(self._link_of(env), env) for env in ids or range(self.num_envs)}
         answers = self._ask({env: message for env, message in messages.items() if message}, "rendering")
         return tuple(self._driver.render(env, answers.get(env)) for env in messages)
 
@@ -446,7 +450,7 @@ class SocketVectorEnv(VectorEnv):
             self._broken.difference_update(ids[ended].tolist())
             if (faulted := phase == FAULTED).any():
                 truncated, ended = truncated | faulted, ended | faulted
-                info["fault"], info["_fault"] = faulted, faulted.copy()
+                info["fault"], info["_fault"] = (faulted | info.get(key, False) for key in ("fault", "_fault"))
         if self._starts:
             for env in ids[phase == STARTED].tolist():
                 self._starts.pop(env, None)
@@ -456,17 +460,29 @@ class SocketVectorEnv(VectorEnv):
 
 
 def _own_links(
-    driver: Driver, num_envs: int, envs_per_server: int | None, command: Sequence[str], given: bytes, log_dir: Path
+    driver: Driver,
+    num_envs: int,
+    envs_per_server: int | None,
+    together: int,
+    command: Sequence[str],
+    given: bytes,
+    log_dir: Path,
 ) -> list[Link]:
     """A link to each of some new server processes, by default one a core, with an even share of the envs."""
     most = driver.seats_per_server or 1
-    count = -(-num_envs // envs_per_server) if envs_per_server else min(num_envs, usable_cores())
+    count = -(-num_envs // envs_per_server) if envs_per_server else usable_cores()
+    count = min(count, num_envs // together)
     if num_envs > count * most:
         raise PpomuxError(f"{num_envs} envs are too many for {count} servers of {most} seats")
     log_dir.mkdir(parents=True, exist_ok=True)
-    ends = [-(-num_envs * n // count) for n in range(count + 1)]
     processes = [ServerProcess(command, log_dir / f"server-{n}.log", given) for n in range(count)]
-    return [Link(process, range(*ends[n : n + 2]), driver.seats_per_server > 0) for n, process in enumerate(processes)]
+    shares = zip(processes, _shares(num_envs, together, count), strict=True)
+    return [Link(process, envs, driver.seats_per_server > 0) for process, envs in shares]
+
+
+def _shares(num_envs: int, together: int, count: int) -> list[range]:
+    ends = [-(-(num_envs // together) * n // count) * together for n in range(count + 1)]
+    return [range(*ends[n : n + 2]) for n in range(count)]
 
 
 def _release(pool: Pool | None, driver: Driver, scratch: Path | None) -> None:

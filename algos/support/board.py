@@ -33,6 +33,8 @@ FIRST_PAGE = {
             "Margin",
             ["eval/episodic_return", "eval/episodic_min_return", "eval/episodic_max_return"],
         ],
+        "Self-play's rating": ["Multiline", ["^self_play/rating$"]],
+        "Win rate against fixed opponents": ["Multiline", ["^(eval|opponents)/.*/win_rate$"]],
     },
     "Is it healthy?": {  # within a part, TensorBoard puts charts with margins last
         "Reward terms, per step": ["Multiline", ["^rewards/", "^charts/reward_per_step$"]],

@@ -1,8 +1,9 @@
 """Playing whole episodes with a fixed policy, and judging by them."""
 
 import contextlib
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from ppomux.algos.support.folder import RunFolder
 from ppomux.algos.support.log import number, say, warn
 from ppomux.envs import PpomuxError, ServerError, SocketVectorEnv, Task
 from ppomux.envs.batches import take
+from ppomux.envs.lineup import GAME, GAME_OVER, GAME_RETURN, OUTCOMES, SIDE
+from ppomux.envs.opposed import Opponent, Policy
 from ppomux.envs.trials import Episode
 
-# A batch of observations and its info → a batch of actions. The info has `env_id` and `episode_start`.
-Policy = Callable[[Any, dict[str, Any]], Any]
 Options = Mapping[str, Any] | None  # a reset's options
 MAX_CUT_EPISODES = 10  # the most episodes in a row that faults may cut short in one env
 MAX_STEPS = 10_000  # the longest episode in an env that has no time limit of its own
@@ -35,18 +36,21 @@ def evaluate(
     """Play so many episodes, or one for each set of reset options, and return them in that order.
 
     They are shared out among the envs beforehand, as taking the first ones to finish would favour short episodes. The
-    envs move in lockstep, so a seed fixes the result.
+    envs move in lockstep, so a seed fixes the result. In a PettingZoo env, an episode is a whole game.
     """
     wanted = [None] * episodes if isinstance(episodes, int) else episodes
-    plans = [wanted[env :: envs.num_envs] for env in range(envs.num_envs)]
+    count = envs.num_envs // (team_size(envs) or 1)
+    if team_size(envs):
+        wanted = [{SIDE: n, **(options or {})} for n, options in enumerate(wanted)]
+    plans = [wanted[env::count] for env in range(count)]
     max_steps = max_steps or (None if envs.max_episode_steps else MAX_STEPS)
     played: list[list[Episode]] = [[] for _ in plans]
-    for finished in play(envs, policy, plans, seeds(envs.num_envs, seed), max_steps):
+    for finished in play(envs, policy, plans, seeds(count, seed), max_steps):
         for episode in finished:
             played[episode.env].append(episode)
     if envs.description.get("scores"):
         _finish_games(envs, policy, [episodes[-1] for episodes in played if episodes], max_steps)
-    ordered = [played[n % envs.num_envs][n // envs.num_envs] for n in range(len(wanted))]
+    ordered = [played[n % count][n // count] for n in range(len(wanted))]
     if max_steps and (cut := sum(episode.length == max_steps for episode in ordered)):
         warn(f"{cut} of {len(ordered)} episodes were cut at {max_steps:,} steps (see --eval-max-steps)")
     return ordered
@@ -72,7 +76,11 @@ def play(
     """Play each env's planned episodes. Yield, at every step, those that ended.
 
     An episode that a server's fault cuts short is played again. Envs that share a world all play on to the end.
+    A PettingZoo env has a plan and a seed for each of its worlds.
     """
+    if team_size(envs):
+        yield from _play_games(envs, policy, plans, seeds, max_steps)
+        return
     count = envs.num_envs
     totals, (lengths, cuts, done) = np.zeros(count), np.zeros((3, count), int)
     left = np.array([len(plan) for plan in plans])
@@ -108,6 +116,86 @@ def play(
         if ended.any():
             reset(ids[ended])
     envs.settle()
+
+
+def team_size(envs: SocketVectorEnv) -> int:
+    """How many envs each world of a PettingZoo game has, or 0 for any other env."""
+    lineup = envs.description.get("lineup", {})
+    return lineup["home"] if lineup.get("agents") else 0
+
+
+def _play_games(
+    envs: SocketVectorEnv,
+    policy: Policy,
+    plans: Sequence[Sequence[Options]],
+    seeds: Sequence[int | None],
+    max_steps: int | None,
+) -> Iterator[list[Episode]]:
+    """A game's return is the mean of its home agents', and its length is the longest of theirs."""
+    size, done, cuts = team_size(envs), [0] * len(plans), [0] * len(plans)
+    totals, lengths = np.zeros((len(plans), size)), np.zeros((len(plans), size), int)
+
+    def begin(worlds: Sequence[int], seeds: Sequence[int | None] = (None,) * len(plans)) -> None:
+        starts = {w: (seeds[w], dict(plans[w][done[w]] or {})) for w in worlds if done[w] < len(plans[w])}
+        envs.start({world * size + seat: start for world, start in starts.items() for seat in range(size)})
+        totals[worlds] = lengths[worlds] = 0
+
+    begin(list(range(len(plans))), seeds)
+    while sum(done) < sum(map(len, plans)):
+        observations, rewards, _, _, info = envs.recv(envs.num_envs)
+        ids, nobody = info["env_id"], np.zeros(len(rewards), bool)
+        info["episode_start"], worlds = info.get(f"_{GAME}", nobody), ids // size
+        totals.flat[ids] += rewards
+        lengths.flat[ids] += ~info["episode_start"]
+        last_rows = {int(worlds[row]): int(row) for row in np.flatnonzero(info.get(f"_{GAME_OVER}", nobody))}
+        faulted = set(worlds[info.get("fault", nobody)].tolist())
+        over = sorted({*last_rows, *faulted, *worlds[lengths.flat[ids] == max_steps].tolist()})
+        finished = []
+        for world in over:
+            cuts[world] = (cuts[world] + 1) * (world in faulted)
+            if cuts[world] == MAX_CUT_EPISODES:
+                raise ServerError(f"faults cut {MAX_CUT_EPISODES} games in a row short in world {world}")
+            if not cuts[world]:
+                episode = Episode(world, float(totals[world].mean()), int(lengths[world].max()), {})
+                if (row := last_rows.get(world)) is not None:
+                    total, game = float(info[GAME_RETURN][row]), int(info[GAME_OVER][row])
+                    episode = episode._replace(total=total, metrics=episode_metrics(info, row), game=game)
+                finished.append(episode)
+                done[world] += 1
+        yield finished
+        if over:
+            begin(over)
+        if (going := ~np.isin(worlds, over)).any():
+            envs.send(take(policy(observations, info), going), ids[going])
+
+
+def against(
+    envs: Any, opponent: Opponent, policy: Policy, episodes: int, seed: int, max_steps: int | None
+) -> list[Episode]:
+    """`evaluate`, in an `Opposed` env. A game that is cut at `max_steps` is a draw."""
+    envs.choose = lambda: opponent
+    played, envs.results = evaluate(envs, policy, episodes, seed, max_steps), []
+    return [episode._replace(metrics={"win": 0.0, "draw": 1.0, "loss": 0.0} | episode.metrics) for episode in played]
+
+
+def scores(episodes: Sequence[Episode]) -> list[float]:
+    return [episode.metrics["win"] + episode.metrics["draw"] / 2 for episode in episodes]
+
+
+def tally(episodes: Sequence[Episode], sides: int) -> dict[str, Any]:
+    """Wins, draws and losses, and the score with its 95% interval.
+
+    The interval is Wilson's, which holds even with no loss at all. Where nothing varied from game to game, each side's
+    games count as one.
+    """
+    games = {episode.game for episode in episodes}
+    count = len(games) if None not in games and len(games) <= sides else len(episodes)
+    score, z = float(np.mean(scores(episodes))), 1.96
+    margin = z * math.sqrt(score * (1 - score) / count + (z / count / 2) ** 2)
+    interval = [(score + z * z / count / 2 + sign * margin) / (1 + z * z / count) for sign in (-1, 1)]
+    counts = [int(sum(episode.metrics[name] for episode in episodes)) for name in OUTCOMES]
+    named = dict(zip(("wins", "draws", "losses"), counts, strict=True))
+    return named | {"score": score, "score_ci95": np.clip(interval, 0, 1).tolist(), "independent_games": count}
 
 
 def _metrics(envs: SocketVectorEnv, info: dict[str, Any], row: int) -> dict[str, float]:
@@ -190,7 +278,7 @@ class Best:
         record, path = resumed.get("best") or {"step": -1}, folder.path / "best.pt"
         self.step: int | None = None
         self.mean: float | None = None
-        self.ahead, self.tries = False, 0
+        self.ahead, self.tries, self._rating = False, 0, record.get("rating")
         self.returns: list[float] = []  # the best evaluation's, which a resumed run has to measure again
         self._weights: checkpoint.Checkpoint = {}
         with contextlib.suppress(PpomuxError):  # there is none, or a damaged one
@@ -208,13 +296,21 @@ class Best:
     def weights_changed(self) -> None:
         self.ahead &= bool(self.returns)
 
-    def challenge(self, step: int, returns: list[float]) -> bool:
-        """Take in an evaluation. Return whether it is the best so far."""
+    def challenge(self, step: int, returns: list[float], rating: float | None = None) -> bool:
+        """Take in an evaluation. Return whether it is the best so far.
+
+        In self-play, fixed opponents soon cannot tell two policies apart. The rating then decides.
+        """
         self.tries += 1
-        if won := not self.returns or bool(np.mean(returns) >= np.mean(self.returns)):
-            self.step, self.returns = step, returns
+        won = not self.returns or bool(np.mean(returns) >= np.mean(self.returns))
+        if self.returns and rating is not None and self._rating is not None:
+            ahead, behind = (returns, self.returns) if won else (self.returns, returns)
+            won = won if clearly_better(ahead, behind, 1) else rating >= self._rating
+        if won:
+            self.step, self.returns, self._rating = step, returns, rating
         self.mean, self.ahead = float(np.mean(self.returns)), clearly_better(self.returns, returns, self.tries)
         return won
 
     def record(self) -> dict[str, Any] | None:
-        return None if self.step is None else {"step": self.step, "ahead": self.ahead, "tries": self.tries}
+        record = {"step": self.step, "ahead": self.ahead, "tries": self.tries, "rating": self._rating}
+        return None if self.step is None else record

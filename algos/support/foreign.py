@@ -1,4 +1,4 @@
-"""Policies that were not trained here: an ONNX file, or a Python function."""
+"""Policies that were not trained here: an ONNX file, a Python function, or a baseline."""
 
 import contextlib
 import json
@@ -9,9 +9,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppomux.algos.support.actions import ActionLayout
-from ppomux.algos.support.spaces import FlatInputs, HybridInputs, flat_size
+from ppomux.algos.support.actions import NO_BOUND, ActionLayout
+from ppomux.algos.support.spaces import FlatInputs, HybridInputs, action_mask, flat_size
 from ppomux.algos.support.wiring import FORMAT_1, Wiring
+from ppomux.envs.opposed import Policy
 from ppomux.envs.registry import import_users_module
 from ppomux.net.errors import PpomuxError, optional
 
@@ -35,7 +36,7 @@ class Graph:
         try:
             self._session = runtime.InferenceSession(path, options)
         except Exception as error:  # onnxruntime's errors share no narrower base
-            raise PpomuxError(f"cannot use {path} as an ONNX model: {_one_line(error)}") from None
+            raise PpomuxError(f"cannot use {path} as an ONNX model: {one_line(error)}") from None
         self.path, self.inputs = path, {entry.name: entry for entry in self._session.get_inputs()}
         if "sensors" in self.inputs and "command" in self.inputs:
             raise PpomuxError(f"{path} is a skill file, which holds its controller too: export the run without --skill")
@@ -57,7 +58,7 @@ class Graph:
             outputs = zip(*(self._session.run(None, row) for row in rows), strict=True)
             return [np.stack(parts).reshape(count, -1) for parts in outputs]
         except Exception as error:
-            raise PpomuxError(f"{self.path} failed: {_one_line(error)}") from None
+            raise PpomuxError(f"{self.path} failed: {one_line(error)}") from None
 
     def flat_feed(self, obs: np.ndarray) -> dict[str, np.ndarray]:
         name, entry = next(iter(self.inputs.items()))
@@ -75,9 +76,10 @@ class GraphPolicy:
     def __init__(self, graph: Graph, observation_space: gym.Space, action_space: gym.Space) -> None:
         self._graph, self._actions = graph, ActionLayout(action_space)
         appended = 0 if "objective" in graph.inputs else graph.metadata.get("objectives_in_obs", 0)
-        self._flat = FlatInputs(observation_space, Wiring(objectives=appended, measured_pictures=False))
+        agents = len(graph.metadata.get("agents_in_obs", ()))
+        self._flat = FlatInputs(observation_space, Wiring(objectives=appended, agents=agents, measured_pictures=False))
         objectives = len(graph.metadata.get("objectives") or "1") if "objective" in graph.inputs else 1
-        self._reader = HybridInputs(observation_space, self._actions, objectives, Wiring(), np.float64)
+        self._reader = HybridInputs(observation_space, self._actions, objectives, Wiring(agents=agents), np.float64)
         if "image" in graph.inputs and tuple(graph.inputs["image"].shape[1:]) != self._reader.image_shape:
             self._reader = HybridInputs(observation_space, self._actions, objectives, FORMAT_1)
         self._states: dict[int, np.ndarray] = {}
@@ -110,7 +112,7 @@ def load_teacher(name: str, observation_space: gym.Space, actions: ActionLayout)
             return graph.run(graph.flat_feed(obs))[0]
     else:
         function, shape = (
-            _function(name),
+            load_function(name, "teacher"),
             observation_space.shape if isinstance(observation_space, gym.spaces.Box) else None,
         )
 
@@ -119,7 +121,7 @@ def load_teacher(name: str, observation_space: gym.Space, actions: ActionLayout)
                 return function(obs.reshape(len(obs), *shape or [-1]).astype(np.float32))
             except Exception as error:
                 raise PpomuxError(
-                    f"{name} failed on {len(obs)} observations of {obs.shape[1]} values: {_one_line(error)}"
+                    f"{name} failed on {len(obs)} observations of {obs.shape[1]} values: {one_line(error)}"
                 ) from None
 
     size = flat_size(observation_space)
@@ -132,16 +134,36 @@ def load_teacher(name: str, observation_space: gym.Space, actions: ActionLayout)
     return teacher
 
 
-def _function(name: str) -> Callable:
+def baseline(action_space: gym.Space, seed: int, *, random: bool = True) -> Policy:
+    """Uniformly random legal actions (from -1 to 1 where there is no bound), or the legal ones closest to zero."""
+    layout, rng = ActionLayout(action_space), np.random.default_rng(seed)
+    low = np.where(np.abs(layout.low) < NO_BOUND, layout.low, np.minimum(layout.high, 1) - 2) - layout.whole / 2
+    high = np.where(np.abs(layout.high) < NO_BOUND, layout.high, low + 2) + layout.whole / 2
+    values = [start + np.arange(count) for start, count in zip(layout.starts, layout.options, strict=True)]
+
+    def policy(observations: Any, info: dict[str, Any]) -> Any:
+        count = len(info["env_id"])
+        legal = action_mask(info, count, layout)
+        columns, at = [], 0
+        for choice in values:
+            scores = rng.random((count, len(choice))) if random else np.tile(-np.abs(choice), (count, 1))
+            columns.append(choice[np.where(legal[:, at : at + len(choice)], scores, -np.inf).argmax(1), None])
+            at += len(choice)
+        return layout.for_env(np.hstack([*columns, rng.uniform(low, high, (count, len(low))) * random]))
+
+    return policy
+
+
+def load_function(name: str, role: str) -> Callable:
     module, _, attribute = name.partition(":")
     if not attribute.isidentifier() or not all(map(str.isidentifier, module.split("."))) or module.endswith(".py"):
-        raise PpomuxError(f"a teacher is FILE.onnx or module:function, and {name!r} is neither")
+        raise PpomuxError(f"the {role} {name!r} is neither FILE.onnx nor module:function")
     try:
         function = getattr(import_users_module(module), attribute, None)
     except ModuleNotFoundError as error:
-        raise PpomuxError(f"unknown teacher {name}: there is no module named {error.name!r}") from None
+        raise PpomuxError(f"unknown {role} {name}: there is no module named {error.name!r}") from None
     if not callable(function):
-        raise PpomuxError(f"unknown teacher {name}: {module} has no function {attribute}")
+        raise PpomuxError(f"unknown {role} {name}: {module} has no function {attribute}")
     return function
 
 
@@ -157,5 +179,5 @@ def _as_actions(name: str, result: Any, count: int, size: int) -> np.ndarray:
     return rows.reshape(count, size)
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300]

@@ -85,7 +85,7 @@ def _frames(envs: SocketVectorEnv, policy: evaluation.Policy, seed: int, stride:
     for _ in itertools.islice(
         evaluation.play(envs, policy, [[None]], evaluation.seeds(1, seed)), 0, FRAMES * stride, stride
     ):
-        (picture,) = envs.render() or ()
+        (picture,) = envs.render([0]) or ()
         frames.append(frame := Image.fromarray(picture))
         frame.thumbnail((SIDE, SIDE))
         if time.monotonic() > give_up:

@@ -21,6 +21,18 @@ class RunArgs(Recipe):
     scale_actions: bool = True
     """map the policy's -1 to 1 onto the action's bounds"""
 
+    # --- game
+    agent_ids: bool = True
+    """tell a policy that plays several of a game's agents which one it is playing"""
+    self_play: bool = False
+    """play each side of a game in turn, against the newest policy and a pool of past ones"""
+    pool_size: Count = 10
+    """how many past policies self-play keeps"""
+    snapshot_interval: Count | None = None
+    """steps between the policies that join the pool (if None: a fiftieth of the run)"""
+    eval_opponent: tuple[str, ...] = ()
+    """the opponents in evaluations, which are not trained against (if none: those of --opponent, or else random)"""
+
     # --- run
     seed: Natural = 1
     """seeds the weights, the action noise and every env"""

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ppomux.algos.support import agent as agents
-from ppomux.algos.support import checkpoint, evaluation, hardware, insight, ranks, settings, wiring
+from ppomux.algos.support import checkpoint, evaluation, hardware, insight, opponents, ranks, settings, wiring
 from ppomux.algos.support.board import Board
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
@@ -30,7 +30,9 @@ from ppomux.algos.support.stopping import Stop, Watch
 from ppomux.envs import PpomuxError, ServerError, SimulatorError, Skill, SocketVectorEnv
 from ppomux.envs.driver import CRITIC_INPUTS
 from ppomux.envs.factory import make_task
+from ppomux.envs.lineup import OUTCOMES
 from ppomux.envs.literals import parse_size
+from ppomux.envs.opposed import Opposed
 from ppomux.envs.registry import find_spec, robot_task
 from ppomux.envs.spaces_json import space_to_json
 from ppomux.envs.trials import Episode
@@ -60,6 +62,8 @@ class Run:
     Under torchrun every rank has one. They stop together, and only rank 0 has a folder, evaluates and writes.
     """
 
+    _judges: opponents.Fixed  # the opponents in evaluations, if the run has a league
+
     def __init__(self, args: RunArgs) -> None:
         self.args = args
         self._algorithm_file = sys._getframe(1).f_code.co_filename  # the caller's file, which holds the loop
@@ -67,6 +71,7 @@ class Run:
         self._eval_envs: SocketVectorEnv | None = None
         self._animator: insight.Animator | None = None
         self._best: Best | None = None
+        self._league: opponents.League | None = None
         self._evaluation: dict[str, Any] = {}  # the latest
         self._whole = False  # the weights are between two updates, and so fit to be saved
         self._seconds: dict[str, float] = {}
@@ -93,6 +98,8 @@ class Run:
         self._signature = agents.signature(agent, self.envs.single_observation_space)
         self._restore()
         action_mask(self._first[1], args.num_envs, agent.actions)  # refuses a mask that the agent could not follow
+        if self._league:
+            self._league.begin(agent, self.step, self._saved if args.resume else {})
         torch.manual_seed(self._noise_seed)
         if self._folder:
             self._start_logs(self._folder)
@@ -144,6 +151,7 @@ class Run:
         self._whole = True
         scalars = scalars | self.episodes.summarize() | self._seconds | insight.noise(self._agent)
         scalars |= {f"losses/{kl}": limit for kl in ("desired_kl", "target_kl") if (limit := getattr(args, kl, None))}
+        scalars |= self._league.report(self.step) if self._league else {}
         histograms = {}
         if batch is not None:
             scalars |= insight.at_bounds(self._agent, batch["actions"])
@@ -230,6 +238,7 @@ class Run:
     def _open_envs(self) -> None:
         args, saved = self.args, self._saved
         self.envs = self._make_envs(args.num_envs, args.num_envs * ranks.rank(), "servers")
+        args.num_envs = self.envs.num_envs  # a game rounds it up to whole worlds
         if saved:
             checkpoint.check_spaces(
                 saved, args.env_id, self.envs.single_observation_space, self.envs.single_action_space
@@ -249,12 +258,15 @@ class Run:
         # Each rank, and each resumption, gets noise and episodes of its own.
         *env_seeds, self._noise_seed = evaluation.seeds(args.num_envs + 1, args.seed, ranks.rank() + 1, self.step)
         self.envs.set_progress(min(1.0, self.step / args.total_timesteps))
+        if isinstance(self.envs, Opposed):
+            self._league = opponents.League(self.envs, args, self._algorithm_file, self._noise_seed)
         self._first = self.envs.reset(seed=env_seeds)
         self.envs.description[wiring.KEY] = dataclasses.asdict(self._wiring())
         self.episodes = Episodes(args.num_envs, self.envs.description.get("objectives", ()))
 
     def _make_envs(self, count: int, first_index: int, logs: str, **options: Any) -> SocketVectorEnv:
         options |= {"first_index": first_index, "seed": self.args.seed, "on_tick": self._tick}
+        options["opposed"] = self.args.self_play or bool(self.args.opponent)
         options["log_dir"] = self._folder.path / logs if self._folder else None
         return self._exits.enter_context(self.args.make(count, inherited=checkpoint.knows_env(self._saved), **options))
 
@@ -276,7 +288,8 @@ class Run:
         # Robots get local servers even under --connect, as an official server there would take no second env.
         own = {"physics": "exact", "connect": None} if robot_task(args.env_id) else {}
         try:
-            count, first_index = min(EVAL_ENVS, args.eval_episodes), args.num_envs * ranks.size()
+            team = evaluation.team_size(self.envs) or 1
+            count, first_index = team * min(EVAL_ENVS, args.eval_episodes), args.num_envs * ranks.size()
             self._eval_envs = self._make_envs(count, first_index, "servers/eval", **own)
         except (ServerError, SimulatorError) as error:
             raise type(error)(
@@ -284,11 +297,19 @@ class Run:
                 "use --env-index; if there can be no more of them, --eval-interval 0"
             ) from None
         self._eval_envs.set_progress(1.0)
+        if isinstance(self._eval_envs, Opposed):
+            names = args.eval_opponent or args.opponent or [opponents.RANDOM]
+            self._judges = opponents.Fixed(names, self._eval_envs, self._algorithm_file)
         if args.animate and self._eval_envs.can_draw:
             own |= {"render_mode": "rgb_array"} | ({"server": "fast"} if own else {})
-            self._animator = insight.Animator(
-                lambda: self._make_envs(1, first_index + count, "servers/animation", **own)
-            )
+
+            def make_env() -> SocketVectorEnv:
+                envs = self._make_envs(1, first_index + count, "servers/animation", **own)
+                if isinstance(envs, Opposed):
+                    envs.choose = lambda: self._judges.fresh(args.seed)[0]
+                return envs
+
+            self._animator = insight.Animator(make_env)
 
     def _wiring(self) -> wiring.Wiring:
         """Old weights keep theirs. Only a critic that starts afresh can take other inputs."""
@@ -299,7 +320,9 @@ class Run:
             return kept if args.resume else dataclasses.replace(kept, critic_inputs=extra)
         objectives = len(self.envs.description.get("objectives", ()))
         recorded = args.scale_actions, getattr(args, "norm_obs", True), getattr(args, "critic_norm", False)
-        return wiring.Wiring(extra, objectives if objectives > 1 else 0, *recorded)
+        lineup = self.envs.description.get("lineup")
+        named = len(lineup["agents"]) if lineup and args.agent_ids and lineup["home"] * lineup["sides"] > 1 else 0
+        return wiring.Wiring(extra, objectives if objectives > 1 else 0, named, *recorded)
 
     def _restore(self) -> None:
         args, saved, agent = self.args, self._saved, self._agent
@@ -351,35 +374,45 @@ class Run:
     def _due(self, interval: int, since: int) -> bool:
         return bool(interval) and self.step // interval > since // interval
 
-    def _play(self, agent: Any) -> list[Episode]:
+    def _play(self, agent: Any) -> tuple[list[Episode], list[float], dict[str, float]]:
+        """An evaluation's episodes, the figure of each that chooses best.pt, and the win rate against each opponent."""
         assert self._eval_envs
-        args, policy = self.args, agents.AgentPolicy(agent)
-        return evaluation.evaluate(self._eval_envs, policy, args.eval_episodes, args.seed, args.eval_max_steps)
+        args, envs, wins = self.args, self._eval_envs, {}
+        how = agents.AgentPolicy(agent), args.eval_episodes, args.seed, args.eval_max_steps
+        episodes = [] if self._league else evaluation.evaluate(envs, *how)
+        for place, judge in enumerate(self._judges.fresh(args.seed) if self._league else ()):
+            episodes += (games := evaluation.against(envs, judge, *how))
+            wins[f"{opponents.label(place, judge)}/win_rate"] = float(np.mean([game.metrics["win"] for game in games]))
+        rivals = self._league and not args.agents  # the others of --agents may as well be partners
+        return episodes, evaluation.scores(episodes) if rivals else [episode.total for episode in episodes], wins
 
     def _evaluate(self) -> None:
         assert self._folder and self._best
         args, began = self.args, time.monotonic()
         if weights := self._best.to_judge_again():
             agents.restore_weights(earlier := copy.deepcopy(self._agent), weights)
-            self._best.returns = [episode.total for episode in self._play(earlier)]
-        episodes = self._play(self._agent)
+            self._best.returns = self._play(earlier)[1]
+        episodes, figures, wins = self._play(self._agent)
         self._evaluation = summary = evaluation.summarize(episodes)
         mean, length = summary["mean_return"], summary["mean_length"]
-        self._save(best=(best := self._best.challenge(self.step, [episode.total for episode in episodes])))
+        rating = self._league.rating if self._league and args.self_play else None
+        self._save(best=(best := self._best.challenge(self.step, figures, rating)))
         if self._evaluated_at != self.step:
             self._evaluated_at, row = self.step, {name: summary[name] or 0 for name in summary if name != "metrics"}
             self._folder.add_evaluation({"step": self.step, **row})
             metrics = {f"metric_{n}" if n.startswith("episodic_") else n: v for n, v in summary["metrics"].items()}
             metrics |= {f"episodic_{n}": summary[n] for n in ("min_return", "max_return")}
-            metrics |= {"episodic_return": mean, "episodic_length": length}
+            metrics |= {"episodic_return": mean, "episodic_length": length} | wins
             scalars = {f"eval/{name}": value for name, value in metrics.items()}
             self._board.add(self.step, scalars | {"time/evaluating": time.monotonic() - began})
-        say(f"Evaluation at step {self.step:,}: return {number(mean)}, length {length:.0f}" + best * ", best")
-        if self.step >= args.total_timesteps and (advice := evaluation.needs_noise(summary, self.episodes.recent)):
+        shares = "".join(f", {name} {summary['metrics'][name]:.0%}" for name in OUTCOMES if wins)
+        say(f"Evaluation at step {self.step:,}: return {number(mean)}, length {length:.0f}{shares}" + best * ", best")
+        last = self.step >= args.total_timesteps
+        if last and not self._league and (advice := evaluation.needs_noise(summary, self.episodes.recent)):
             say(advice)
         reached = args.stop_at_return is not None and mean >= args.stop_at_return
         if self._animator:
-            began, last = time.monotonic(), reached or self.step >= args.total_timesteps
+            began, last = time.monotonic(), reached or last
             if animation := self._animator.record(agents.AgentPolicy(self._agent), args.seed, last=last):
                 self._board.add_animation(self.step, "eval/episode", *animation)
                 self._board.add(self.step, {"time/animating": time.monotonic() - began})
@@ -403,6 +436,7 @@ class Run:
             "recent_episodes": list(self.episodes.recent),
             "best_return": self._best.mean,
             "best": self._best.record(),
+            "league": self._league and self._league.state(),
         }
         self._saved_at = time.monotonic()
         self._folder.save(checkpoint.serialize(contents), best=best, numbered=numbered)
@@ -412,6 +446,10 @@ class Run:
 
 def _progress_line(step: int, scalars: dict[str, float]) -> str:
     line = f"step {step:,}  {scalars['charts/SPS']:,.0f} steps/s"
+    if "self_play/rating" in scalars:
+        return (
+            f"{line}  rating {scalars['self_play/rating']:.0f}  length {scalars.get('charts/length_last_100', 0):.0f}"
+        )
     if "charts/return_last_100" in scalars:
         total, length = scalars["charts/return_last_100"], scalars["charts/length_last_100"]
         return f"{line}  return {number(total)}  length {length:.0f}"

@@ -25,7 +25,8 @@ A = TypeVar("A", bound=RunArgs)
 Layers = dict[str, Mapping[str, Any]]  # flags by their source, the weakest first
 MAX_CONFIG_BYTES = 1 << 20
 TUNED, GIVEN = "tuned for the env", "given"
-NETWORK = ("hidden", "memory", "norm_obs", "critic_norm", "scale_actions")  # flags that the weights depend on
+# Flags that the weights depend on.
+NETWORK = ("hidden", "memory", "norm_obs", "critic_norm", "scale_actions", "agent_ids")
 # Flags that say where and how a run is kept and watched, and change nothing that it learns.
 HOUSEKEEPING = (
     *("exp_name", "run_dir", "resume", "config", "checkpoint_interval", "keep_checkpoints", "eval_interval", "animate"),
@@ -148,6 +149,10 @@ def _check(args: RunArgs) -> None:
             )
     if args.stop_at_return is not None and not args.eval_interval:
         raise PpomuxError("--stop-at-return needs evaluations, but --eval-interval is 0")
+    if args.self_play and args.agents:
+        raise PpomuxError("--self-play takes every side in turn, so it cannot have --agents")
+    if args.eval_opponent and not (args.self_play or args.opponent):
+        raise PpomuxError("--eval-opponent is for a run with --self-play or --opponent")
     if args.connect is not None:
         if (args.sources or {}).get("env_index") == GIVEN and args.env_index:
             raise PpomuxError("the servers of --connect number their own envs: give --env-index to ppomux serve")

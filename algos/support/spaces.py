@@ -13,6 +13,7 @@ from ppomux.algos.support.pictures import Pictures
 from ppomux.algos.support.wiring import Wiring
 from ppomux.envs.batches import Leaf, assemble, choices, first_value, leaves, one_line, split
 from ppomux.envs.driver import CRITIC_INPUTS
+from ppomux.envs.lineup import AGENT
 from ppomux.net.errors import PpomuxError
 
 LARGEST = 1e15  # the square of a larger value, summed over a rollout, may overflow a float32
@@ -139,12 +140,24 @@ def active_objective(info: dict[str, Any], count: int, num_objectives: int) -> n
     return objective.astype(np.int64)
 
 
+def _one_hot(size: int) -> list[Leaf]:
+    return [MultiBinary(size)] if size else []
+
+
+def which_agent(info: dict[str, Any], count: int, agents: int) -> np.ndarray:
+    """The agent of a game that each row is for, one-hot."""
+    places = np.broadcast_to(info.get(AGENT, 0), count)
+    if places.max() >= agents:
+        raise PpomuxError(f"this policy is for a game of {agents} agents, and this game has more")
+    return np.eye(agents)[places]
+
+
 class FlatInputs:
-    """What a single network reads from an env: its observation as a row, and then the active objective, one-hot."""
+    """What a single network reads from an env: its observation as a row, and then its agent and objective, one-hot."""
 
     def __init__(self, space: gym.Space, wiring: Wiring) -> None:
-        self._space, self._objectives = space, wiring.objectives
-        self.first_guess = first_guess([*leaves(space), MultiBinary(self._objectives)] if self._objectives else space)
+        self._space, self._agents, self._objectives = space, wiring.agents, wiring.objectives
+        self.first_guess = first_guess([*leaves(space), *_one_hot(wiring.agents), *_one_hot(wiring.objectives)])
         if (
             wiring.measured_pictures
             and (size := math.prod(Pictures(leaves(space), wiring).shape)) > LARGEST_FLAT_PICTURE
@@ -156,6 +169,8 @@ class FlatInputs:
 
     def read(self, observations: Any, info: dict[str, Any]) -> np.ndarray:
         rows = flatten(self._space, observations, np.float64)
+        if self._agents:
+            rows = np.hstack([rows, which_agent(info, len(rows), self._agents)])
         if not self._objectives:
             return rows
         return np.hstack([rows, np.eye(self._objectives)[active_objective(info, len(rows), self._objectives)]])
@@ -170,13 +185,18 @@ class HybridInputs:
         self._space, self._actions, self._num_objectives, self._dtype = space, actions, num_objectives, dtype
         self.pictures = Pictures(leaves(space), wiring)
         self._vectors = {n: leaf for n, leaf in enumerate(leaves(space)) if n not in self.pictures.axes}
-        self.vector_guess = first_guess(list(self._vectors.values()))
+        self.vector_guess, self._agents = (
+            first_guess([*self._vectors.values(), *_one_hot(wiring.agents)]),
+            wiring.agents,
+        )
         self.vector_size, self.image_shape = len(self.vector_guess[0]), self.pictures.shape
 
     def read(self, observations: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         parts = split(self._space, observations)
         count = len(parts[0])
         vectors = [_flatten_leaf(leaf, parts[n], self._dtype) for n, leaf in self._vectors.items()]
+        if self._agents:
+            vectors.append(which_agent(info, count, self._agents).astype(self._dtype))
         return {
             "obs": np.concatenate(vectors, axis=1) if vectors else np.empty((count, 0), self._dtype),
             "image": self.pictures.stack(parts, count),

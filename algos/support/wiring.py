@@ -11,6 +11,7 @@ class Wiring:
     # These come from the env.
     critic_inputs: int = 0  # how many values it tells the critic alone
     objectives: int = 0  # how many it has, if several. A single network observes the active one, as that many values
+    agents: int = 0  # how many its game has, if the policy is told which one it plays, as that many values
     # These record flags.
     scale_actions: bool = True  # the policy's −1 to 1 spans the action's bounds
     clip_observations: bool = True  # at ±10, which makes sense only once they are standardised

@@ -12,12 +12,13 @@ from typing import Any
 import msgspec
 from tabulate import tabulate
 
-from ppomux.algos.support.evaluation import Policy, evaluate, needs_noise, summarize
+from ppomux.algos.support.evaluation import against, evaluate, needs_noise, summarize, tally
 from ppomux.algos.support.flags import Count, FilePath
 from ppomux.algos.support.folder import RUNS, check_output, write_output
 from ppomux.algos.support.log import number, warn
 from ppomux.commands.player import Player, PlayerOptions
 from ppomux.envs import PpomuxError, SocketVectorEnv, Trials
+from ppomux.envs.opposed import Policy
 from ppomux.envs.recipe import PAIRS
 from ppomux.envs.trials import Episode
 from ppomux.net.address import parse_addresses
@@ -29,7 +30,7 @@ class Options(PlayerOptions):
 
     # --- evaluation
     episodes: Count | None = None
-    """if None: what the task's trials ask for, which is 100 for a skill, or else 20"""
+    """if None: 20; 100 against each opponent of a game; or what the task's trials ask for, which is 100 for a skill"""
     eval_max_steps: Count | None = None
     """cut episodes at this length (if None: as in training, or the env's time limit, or else 10,000)"""
     num_envs: Count | None = None
@@ -43,17 +44,22 @@ class Options(PlayerOptions):
 def main(options: Options) -> None:
     player = Player(options)
     recipe, saved, trials = player.recipe, player.saved, player.task.eval_trials if player.task else None
-    count = options.episodes or (trials.episodes if trials else 20)
+    count = options.episodes or (trials.episodes if trials else 100 if player.opposed else 20)
     if options.csv:
         check_output(options.csv, ".csv", ".txt")
     usual = len(parse_addresses(recipe.connect)) if recipe.connect else 4 if recipe.server == "official" else 10
     max_steps = options.eval_max_steps or saved.get("args", {}).get("eval_max_steps")
     with player.make_envs(min(options.num_envs or usual, max(count, len(trials.rows) if trials else 0))) as envs:
-        policy = player.policy(envs)
-        episodes = evaluate(envs, policy, [trials.options if trials else None] * count, options.seed, max_steps)
+        policy, episodes, matches = player.policy(envs), [], []
+        for opponent in player.opponents(envs):
+            episodes += (games := against(envs, opponent, policy, count, options.seed, max_steps))
+            matches.append({"opponent": opponent.name} | tally(games, envs.description["lineup"]["sides"]))
+        if not matches:
+            episodes = evaluate(envs, policy, [trials.options if trials else None] * count, options.seed, max_steps)
         rows = _play_trials(trials, envs, policy, episodes, options) if trials else []
 
     result = {"env_id": recipe.env_id, "policy": options.policy, **summarize(episodes), "faults": envs.faults}
+    result |= {"opponents": matches} if matches else {}
     if options.policy == "trained":
         result |= {"checkpoint": str(saved["path"]), "step": saved["step"]} if saved else {"file": options.run}
     try:
@@ -67,7 +73,7 @@ def main(options: Options) -> None:
         as_json = msgspec.json.encode(result | ({trials.name: rows} if trials else {}))  # in which NaN is null
         print(msgspec.json.format(as_json).decode() if options.json else _report(result, rows))
     as_trained = "checkpoint" in result and not options.sample and not options.named & {"env_id", *PAIRS}
-    if as_trained and not options.json and (advice := needs_noise(result, saved["recent_episodes"])):
+    if as_trained and not (options.json or matches) and (advice := needs_noise(result, saved["recent_episodes"])):
         print(advice)
 
 
@@ -118,4 +124,14 @@ def _report(result: dict[str, Any], trials: list[dict[str, Any]]) -> str:
     if trials:
         cells = [(row["command"], row["goal"], row["measured"], "pass" if row["passed"] else "FAIL") for row in trials]
         lines += ["", tabulate(cells, ("Trial", "Must reach", "Measured", ""), "plain", disable_numparse=True), ""]
+    for match in result.get("opponents", ()):
+        low, high = match["score_ci95"]
+        lines.append(
+            f"Against {match['opponent']}: {match['wins']} wins, {match['draws']} draws, {match['losses']} losses; "
+            f"score {match['score']:.1%} ({low:.1%} to {high:.1%}, 95% confidence)"
+        )
+        if match["independent_games"] < match["wins"] + match["draws"] + match["losses"]:
+            lines.append(
+                "  Each side played the same game every time. --sample lets trained policies vary their moves."
+            )
     return "\n".join(lines + [f"Episodes: {result['csv']}"] * bool(result["csv"]))

@@ -64,6 +64,9 @@ def main(options: Options) -> None:
         }
         if appended := wiring.Wiring.of(description).objectives:
             metadata["objectives_in_obs"] = 0 if "objective" in agent.inputs(probes(space), {}) else appended
+        if wiring.Wiring.of(description).agents:
+            metadata["agents_in_obs"] = description["lineup"]["agents"]
+        metadata |= {"self_play": True} if saved["args"].get("self_play") else {}
         data = (to_onnx if options.out.suffix == ".onnx" else to_npz)(agent, space, metadata)
     write_output(options.out, data)
     print(

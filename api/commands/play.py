@@ -9,12 +9,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ppomux.algos.support.evaluation import play
+from ppomux.algos.support.evaluation import play, team_size
 from ppomux.algos.support.flags import FilePath, Finite, Positive
 from ppomux.algos.support.log import number
 from ppomux.commands import video
 from ppomux.commands.player import Player, PlayerOptions
 from ppomux.envs import PpomuxError, SocketVectorEnv
+from ppomux.envs.opposed import Opponent, Opposed
 
 VIDEO_SECONDS = 10.0
 
@@ -66,10 +67,18 @@ def main(options: Options) -> None:
 def _steps(envs: SocketVectorEnv, player: Player, options: Options, seconds: float | None) -> Iterator[None]:
     """Play episode after episode, pausing after every step."""
     policy = player.policy(envs)
+    if isinstance(envs, Opposed):
+        itself = player.self_play and "opponent" not in options.named
+        envs.choose = itertools.cycle(
+            [Opponent("", {0: player.policy(envs)})] if itself else player.opponents(envs)
+        ).__next__
 
     def forever() -> Iterator[None]:
         for seed in itertools.count(options.seed):
-            for finished in play(envs, policy, [[{"command": options.command} if options.command else None]], [seed]):
+            plans = [[{"command": options.command} if options.command else None]]
+            for finished in play(
+                envs, policy, plans * (1 if team_size(envs) else envs.num_envs), [seed] * envs.num_envs
+            ):
                 for episode in finished:
                     print(f"return {number(episode.total)}, length {episode.length}", flush=True)
                 yield

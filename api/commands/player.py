@@ -4,19 +4,16 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import tyro
 
-from ppomux.algos.support import checkpoint, foreign, settings
-from ppomux.algos.support.actions import NO_BOUND, ActionLayout
+from ppomux.algos.support import checkpoint, foreign, opponents, settings
 from ppomux.algos.support.agent import AgentPolicy, load_agent
-from ppomux.algos.support.evaluation import Policy
 from ppomux.algos.support.flags import Natural, PathText
-from ppomux.algos.support.spaces import action_mask
 from ppomux.envs import PpomuxError, SocketVectorEnv
+from ppomux.envs.opposed import Opponent, Policy
 from ppomux.envs.recipe import Recipe, inherit
-from ppomux.envs.registry import robot_task, tuned_defaults
+from ppomux.envs.registry import env_name, robot_task, tuned_defaults
 
 
 @dataclass
@@ -29,7 +26,7 @@ class PlayerOptions(Recipe):
     policy: Literal["trained", "random", "zero"] = "trained"
     """the checkpoint's policy, or a baseline, for which --env-id is enough"""
     sample: bool = False
-    """act with the policy's noise, as in training"""
+    """act with the policy's noise, as in training, and so does an opponent that is a run"""
     seed: Natural = 0
     """seeds the episodes, and the noise"""
 
@@ -58,38 +55,32 @@ class Player:
         self.recipe = Recipe(**settings.merge(Recipe, layers)[0])
         self._knows_env = checkpoint.knows_env(self.saved) if self.saved else "reward_weights" in stored
         self.task = robot_task(self.recipe.env_id)
+        same_game = "env_id" in stored and env_name(stored["env_id"]) == env_name(self.recipe.env_id)
+        self.self_play = same_game and bool(stored.get("self_play"))
+        judges = stored.get("eval_opponent") if same_game and "opponent" not in given else ()
+        self._opponents = judges or self.recipe.opponent or [opponents.RANDOM] * self.self_play
+        self.opposed = bool(self._opponents)
 
     def make_envs(self, count: int, **options: Any) -> SocketVectorEnv:
-        envs = self.recipe.make(count, inherited=self._knows_env, seed=self._options.seed, **options)
+        envs = self.recipe.make(
+            count, inherited=self._knows_env, seed=self._options.seed, opposed=self.opposed, **options
+        )
         envs.set_progress(1.0)
         return envs
+
+    def opponents(self, envs: SocketVectorEnv) -> list[Opponent]:
+        """Those of --opponent, or else of the run's own evaluations. There are none unless the env is opposed."""
+        if not self.opposed:
+            return []
+        options = self._options
+        return opponents.Fixed(self._opponents, envs, options.algorithm, sample=options.sample).fresh(options.seed + 1)
 
     def policy(self, envs: SocketVectorEnv) -> Policy:
         spaces = envs.single_observation_space, envs.single_action_space
         if self._options.policy != "trained":
-            return _baseline(ActionLayout(spaces[1]), self._options)
+            return foreign.baseline(spaces[1], self._options.seed, random=self._options.policy == "random")
         if self._graph:
             return foreign.GraphPolicy(self._graph, *spaces)
         checkpoint.check_spaces(self.saved, self.recipe.env_id, *spaces)
         torch.manual_seed(self._options.seed)
         return AgentPolicy(self._agent, sample=self._options.sample)
-
-
-def _baseline(layout: ActionLayout, options: PlayerOptions) -> Policy:
-    """Uniformly random legal actions (from -1 to 1 where there is no bound), or the legal ones closest to zero."""
-    rng = np.random.default_rng(options.seed)
-    low = np.where(np.abs(layout.low) < NO_BOUND, layout.low, np.minimum(layout.high, 1) - 2) - layout.whole / 2
-    high = np.where(np.abs(layout.high) < NO_BOUND, layout.high, low + 2) + layout.whole / 2
-    values = [start + np.arange(count) for start, count in zip(layout.starts, layout.options, strict=True)]
-
-    def policy(observations: Any, info: dict[str, Any]) -> Any:
-        count, random = len(info["env_id"]), options.policy == "random"
-        legal = action_mask(info, count, layout)
-        columns, at = [], 0
-        for choice in values:
-            scores = rng.random((count, len(choice))) if random else np.tile(-np.abs(choice), (count, 1))
-            columns.append(choice[np.where(legal[:, at : at + len(choice)], scores, -np.inf).argmax(1), None])
-            at += len(choice)
-        return layout.for_env(np.hstack([*columns, rng.uniform(low, high, (count, len(low))) * random]))
-
-    return policy

@@ -21,7 +21,7 @@ class Options:
     """Run a server for trainers to --connect to. It has no authentication: anyone who can reach the port can use it."""
 
     env_id: str = "T1Walk-v0"
-    """a robot task (one server suits them all) or any Gymnasium env"""
+    """a robot task (one server suits them all) or any Gymnasium or PettingZoo env"""
     port: int = 3100
     """0 takes a free one"""
     host: str = LOOPBACK
@@ -53,8 +53,8 @@ def main(options: Options) -> None:
     if robots:
         expect_robots()
     listener = listen(Address(options.host, options.port))
-    if not robots:
-        open_table(maker, Wishes(), [0], lambda: None).close()  # fail now rather than at the first client
+    if not robots:  # fail now rather than at the first client, who alone can say who sits where in a game
+        (maker.make(0) if maker.kind == "game" else open_table(maker, Wishes(), [0], lambda: None)).close()
     say(f"Serving {options.env_id} on {Address(*listener.getsockname()[:2])}")
     if not robots:
         Server.of(maker, allow_calls=options.allow_calls).serve(listener)

@@ -29,7 +29,7 @@ def record(path: Path, envs: SocketVectorEnv, steps: Iterator[None], speed: floa
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, path.name)
         options = timing | ({"macro_block_size": 2} if path.suffix == ".mp4" else {})
-        pictures = (envs.render() for step, _ in enumerate(steps) if step % stride == 0)
+        pictures = (envs.render([0]) for step, _ in enumerate(steps) if step % stride == 0)
         first = next(pictures)  # before the writer exists: an env that cannot draw then fails cleanly
         with optional("imageio.v2", "video").get_writer(draft, mode="I", **options) as writer:
             for batch in itertools.chain([first], pictures):

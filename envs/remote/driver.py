@@ -11,12 +11,13 @@ import numpy as np
 from ppomux.envs import seats, values
 from ppomux.envs.batches import difference, merge_infos
 from ppomux.envs.driver import PLAIN_START, Arrival, Driver, Info, Results, SimulatorError, Start
+from ppomux.envs.lineup import Lineup
 from ppomux.envs.remote import wire
 from ppomux.envs.spaces_json import space_from_json
 from ppomux.net.errors import PpomuxError, ProtocolError
 from ppomux.net.pool import MORE, Link
 
-_RESERVED = ("env_id", "fault", "waiting", "episode")  # info keys that belong to the vector env and its wrappers
+_RESERVED = {"env_id", "fault", "waiting", "episode"}  # info keys that belong to the vector env and its wrappers
 
 
 class _Served(TypedDict):
@@ -29,6 +30,7 @@ class _Extras(TypedDict, total=False):
     running_statistics: list[str]
     scores: bool
     unity: dict[str, Any]
+    lineup: Lineup
 
 
 class RemoteDriver(Driver):
@@ -37,9 +39,19 @@ class RemoteDriver(Driver):
     stop_grace = 10.0
 
     def __init__(
-        self, env_name: str, num_envs: int, action_repeat: int, first_index: int | None = None, seed: int | None = None
+        self,
+        env_name: str,
+        num_envs: int,
+        action_repeat: int,
+        first_index: int | None = None,
+        seed: int | None = None,
+        game: Info | None = None,
     ) -> None:
-        """`first_index` is the first env's number, if the servers are ours. `seed` is for making the envs there."""
+        """`first_index` is the first env's number, if the servers are ours. `seed` is for making the envs there.
+
+        `game` has the greeting's wishes for a game of several agents.
+        """
+        self._game, self._reserved = game or {}, _RESERVED
         self._env_name, self._first_index, self._seed = env_name, first_index, seed
         self._num_envs, self._action_repeat = num_envs, action_repeat
         self._hello: dict[str, Any] = {}
@@ -56,7 +68,7 @@ class RemoteDriver(Driver):
             return wire.GREETINGS[wire.SINGLE]
         ours = [(link.envs.index(env), calls) for env, calls in self._settings.items() if env in link.envs]
         settings = [(seat, call) for seat, calls in ours for call in calls.values()]
-        wishes: Info = {"seats": len(link.envs), "repeat": self._action_repeat, "settings": settings}
+        wishes: Info = {"seats": len(link.envs), "repeat": self._action_repeat, "settings": settings} | self._game
         if self._first_index is not None:
             wishes |= {"number": self._first_index + link.envs.start, "seed": self._seed}
         return wire.GREETINGS[wire.SEATED] + json.dumps(wishes, default=_plain).encode()
@@ -140,7 +152,7 @@ class RemoteDriver(Driver):
         self._rewards[good], self._observations[good], self._terminated[good], self._truncated[good], info = outcomes
         if info and len(outcomes.rewards):
             self._infos.append(
-                (good, {key: column for key, column in info.items() if key.lstrip("_") not in _RESERVED})
+                (good, {key: column for key, column in info.items() if key.lstrip("_") not in self._reserved})
             )
         return Arrival(envs, wrong)
 
@@ -208,7 +220,9 @@ class RemoteDriver(Driver):
             extras = msgspec.convert(hello, _Extras)
         except msgspec.ValidationError as error:
             raise ProtocolError(f"sent a bad hello: {error}") from None
-        self.description |= {name: value for name, value in extras.items() if value}
+        self.description |= {name: msgspec.to_builtins(value) for name, value in extras.items() if value}
+        if "lineup" in extras:  # a fault in one seat makes its server give the game up for the others too
+            self._reserved = _RESERVED - {"fault"}
         if isinstance(limit := hello.get("max_episode_steps"), int) and limit > 0:
             self.max_episode_steps = math.ceil(limit / self._action_repeat)
         self._hello, self.can_draw = hello, hello.get("draws") is True

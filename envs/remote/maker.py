@@ -1,4 +1,4 @@
-"""How a server makes each of its Gymnasium envs."""
+"""How a server makes each of its Gymnasium or PettingZoo envs."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ppomux.envs import graphics
 from ppomux.envs.literals import parse_call
-from ppomux.envs.registry import env_name, find_spec, import_users_module, robot_task
+from ppomux.envs.registry import GameSpec, env_name, find_spec, import_users_module, robot_task
 from ppomux.envs.seats import MAX_NATIVE_SEATS, MAX_SEATS
 from ppomux.net.errors import PpomuxError
 
@@ -41,8 +41,12 @@ class EnvMaker:
         return env_name(self.env_id)
 
     @functools.cached_property
-    def kind(self) -> Literal["separate", "native"]:
+    def kind(self) -> Literal["separate", "native", "game"]:
         spec = self.spec or find_spec(self.env_id)
+        if isinstance(spec, GameSpec) and not self.native:
+            if self.wrappers:
+                raise PpomuxError(f"--wrappers is for Gymnasium envs: register a function that wraps {self.env_id}")
+            return "game"
         if not self.native and spec.entry_point:
             return "separate"
         if not spec.vector_entry_point:
@@ -56,13 +60,15 @@ class EnvMaker:
         return MAX_NATIVE_SEATS if self.kind == "native" else MAX_SEATS
 
     def make(self, number: int, seats: int = 1) -> Any:
-        """An env, or a native vector env with so many seats."""
+        """An env, one world of a game, or a native vector env with so many seats."""
         kwargs: dict[str, Any] = self.kwargs | self._numbered(number)
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 spec = self.spec or find_spec(self.env_id)
                 if self.kind == "native":
                     return gym.make_vec(spec, seats, "vector_entry_point", **kwargs)
+                if isinstance(spec, GameSpec):
+                    return spec.make(**kwargs)
                 env = gym.make(spec, **kwargs)
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):

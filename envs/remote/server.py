@@ -24,6 +24,7 @@ from ppomux.envs.remote.maker import EnvMaker, seed_globals
 from ppomux.envs.remote.native import Native
 from ppomux.envs.remote.separate import Separate, close_all
 from ppomux.envs.remote.table import Answer, Table
+from ppomux.envs.remote.worlds import Worlds
 from ppomux.net.errors import PpomuxError, ProtocolError
 from ppomux.net.mux import Connection, Mux
 from ppomux.net.pool import MORE
@@ -38,6 +39,10 @@ class Wishes(msgspec.Struct):
     seats: Annotated[int, msgspec.Meta(ge=1)] = 1
     repeat: Annotated[int, msgspec.Meta(ge=1, lt=1 << 16)] = 1  # how often to apply each action
     settings: list[tuple[int, str]] = []  # seats, each with a call that `set_attr` made on an earlier connection
+    # For a game of several agents: who learns, whether the others have opponents, and how many seats a world has.
+    agents: list[str] = []
+    opposed: bool = False
+    together: Annotated[int, msgspec.Meta(ge=1)] | None = None  # if None, the client only wants the game's lineup
     # Only the process that started a server may number its envs, and seed the global generators that make them.
     number: int = 0
     seed: _Seed | None = None
@@ -52,6 +57,10 @@ Opener = Callable[[Wishes, Sequence[int], Callable[[], None]], Table]
 
 def open_table(maker: EnvMaker, wishes: Wishes, numbers: Sequence[int], still_busy: Callable[[], None]) -> Table:
     envs: list[Any] = []
+    if maker.kind == "game":
+        numbers = (
+            [number // wishes.together for number in numbers[:: wishes.together]] if wishes.together else numbers[:1]
+        )
     try:
         for number in numbers[: 1 if maker.kind == "native" else None]:
             if (seed := wishes.seed_of(number)) is not None:
@@ -60,6 +69,8 @@ def open_table(maker: EnvMaker, wishes: Wishes, numbers: Sequence[int], still_bu
             still_busy()
         if maker.kind == "native":
             return Native(envs[0], maker.name)
+        if maker.kind == "game":
+            return Worlds(envs, numbers, maker.name, wishes.agents, wishes.opposed)
         return Separate(envs, maker.name, wishes.repeat)
     except BaseException:
         close_all(envs)
@@ -74,8 +85,11 @@ class _Guest:
 
 
 class Server:
-    def __init__(self, opener: Opener, limit: int, *, own: bool = False, hello: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, opener: Opener, limit: int, *, own: bool = False, hello: dict[str, Any] | None = None, game: bool = False
+    ) -> None:
         """It has at most `limit` seats. With `own`, the client started us. `hello` overrides what tables announce."""
+        self._game = game
         self._opener, self._limit, self._own, self._hello = opener, limit, own, hello or {}
         self._guests: dict[Connection, _Guest] = {}
 
@@ -86,7 +100,8 @@ class Server:
             kwargs = [f"{key}={value!r}" for key, value in maker.kwargs.items() if key != "render_mode"]
             hello["served"] = {"env_kwargs": kwargs, "wrappers": list(maker.wrappers)}
             hello |= {} if maker.kwargs.get("render_mode") == "rgb_array" else {"draws": False}
-        return Server(functools.partial(open_table, maker), maker.seats_per_server, own=own, hello=hello)
+        opener = functools.partial(open_table, maker)
+        return Server(opener, maker.seats_per_server, own=own, hello=hello, game=maker.kind == "game")
 
     def serve(self, listener: socket.socket) -> None:
         """Serve until SIGTERM or Ctrl-C, then close every env."""
@@ -133,6 +148,8 @@ class Server:
         self._close(connection)
         version, asked = wire.read_greeting(request)
         seated = version == wire.SEATED
+        if self._game and not seated:  # its spaces depend on who learns, which only a greeting for seats can say
+            return wire.GREETINGS[version] + json.dumps({"seats": True}).encode()
         wishes = _checked(asked if seated else {}, Wishes)
         taken = {number for guest in self._guests.values() for number in guest.numbers}
         if len(taken) + wishes.seats > self._limit:

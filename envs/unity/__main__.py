@@ -17,7 +17,8 @@ def open_game(wishes: Wishes, numbers: Sequence[int], still_busy: Callable[[], N
     settings = msgspec.json.decode(sys.argv[1], type=Settings)
     game = Game(settings, float(sys.argv[2]))
     try:
-        return Bridge(game, settings, len(numbers), wishes.seed_of(numbers[0]) or 0, survey="survey" in sys.argv[3:])
+        seed, survey = wishes.seed_of(numbers[0]) or 0, "survey" in sys.argv[3:]
+        return Bridge(game, settings, len(numbers), seed, survey=survey, opposed=wishes.opposed)
     except BaseException:
         game.close()
         raise

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ppomux.envs import seats
 from ppomux.envs.batches import take
 from ppomux.envs.driver import Start
+from ppomux.envs.lineup import GAME, Lineup, outcome
 from ppomux.envs.remote.table import Answer, Outcome, Table
 from ppomux.envs.unity.behavior import Behavior, idle_action
 from ppomux.envs.unity.game import Game
@@ -21,9 +23,9 @@ SURVEY_STEPS = 30  # exchanges in which the behaviour's agents are counted
 
 
 class Bridge(Table):
-    def __init__(self, game: Game, settings: Settings, size: int, seed: int, *, survey: bool) -> None:
-        """With `survey`, it plays a few steps to learn about the game."""
-        self._game, self._settings, self._seats = game, settings, Seats(size)
+    def __init__(self, game: Game, settings: Settings, size: int, seed: int, *, survey: bool, opposed: bool) -> None:
+        """With `survey`, it plays a few steps to learn about the game. If `opposed`, half the seats are opponents'."""
+        self._game, self._settings, self._seats, self._opposed = game, settings, Seats(size, 1 + opposed), opposed
         self._reports = game.start(seed)  # of the last exchange, by behaviour
         behavior = self._behavior = self._find_behavior()
         super().__init__(size, behavior.observation_space, behavior.action_space)
@@ -35,8 +37,10 @@ class Bridge(Table):
             "same_step": True,
             "unity": {"sensors": behavior.sensors} | (self._look_around() if survey else {}),
         }
+        if opposed:
+            self.hello["lineup"] = msgspec.to_builtins(Lineup(size, size // 2, sides=2))
         game.patience = math.inf  # from now on the trainer notices a frozen game, and ends this whole process
-        self._seats.take_in(self._ours())
+        self._seats.take_in(self._teams())
 
     def reset(self, those: Sequence[int], starts: Sequence[Start], answer: Answer) -> None:
         for seat in those:
@@ -69,12 +73,16 @@ class Bridge(Table):
                 return
             answer.keep_up()
             self._advance()
-            self._seats.take_in(self._ours())
+            self._seats.take_in(self._teams())
 
     def _outcome(self, seat: Seat) -> Outcome:
         (report, first), seat.asking = seat.news.popleft(), False
         step = self._behavior.step(report)
         info = step.info | ({} if first else self._game.channels.take_stats())
+        if self._opposed and first:
+            info[GAME] = first
+        elif self._opposed and report.done:  # as in ML-Agents, the sign of the last reward tells who has won
+            info |= outcome(step.reward, 0.0)
         return (
             self.observations.pack(step.observation),
             0 if first else step.reward,
@@ -92,10 +100,13 @@ class Bridge(Table):
                 )
         self._reports = self._game.exchange(None if self._seats.restart_if_deserted() else actions)
 
-    def _ours(self) -> list[Any]:
-        """The wanted behaviour's reports. Its name alone stands for all its teams."""
+    def _teams(self) -> dict[str, Any]:
+        """The wanted behaviour's reports, by team. Its name alone stands for all its teams."""
         wanted = self._settings.behavior
-        return [r for name, reports in self._reports.items() if wanted in (name, _stem(name)) for r in reports]
+        return {name: reports for name, reports in self._reports.items() if wanted in (name, _stem(name))}
+
+    def _ours(self) -> list[Any]:
+        return [report for reports in self._teams().values() for report in reports]
 
     def _find_behavior(self) -> Behavior:
         game, wanted = self._game, self._settings.behavior
@@ -111,7 +122,7 @@ class Bridge(Table):
             self._advance()
         else:
             raise PpomuxError(f"no agent of the game has the behaviour {wanted}: it has {', '.join(known) or 'none'}")
-        name = next(name for name in self._reports if self._settings.behavior in (name, _stem(name)))
+        name = next(iter(self._teams()))
         return Behavior(game.behaviors[name], self._reports[name][0])
 
     def _look_around(self) -> dict[str, Any]:
@@ -125,7 +136,9 @@ class Bridge(Table):
             for report in self._ours():
                 blind &= self._behavior.blank_cameras(report)
             self._advance()
-        return {"agents": most, "behaviors": sorted(set(map(_stem, self._game.behaviors))), "blind": bool(blind)}
+        names = self._game.behaviors
+        teams = sum(self._settings.behavior in (name, _stem(name)) for name in names)
+        return {"agents": most, "teams": teams, "behaviors": sorted(set(map(_stem, names))), "blind": bool(blind)}
 
 
 def _stem(name: str) -> str:

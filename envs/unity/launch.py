@@ -18,8 +18,12 @@ logger = logging.getLogger("ppomux")
 
 
 def make_games(
-    num_envs: int, kwargs: dict[str, Any], first_index: int, seed: int | None, options: dict[str, Any]
+    num_envs: int, kwargs: dict[str, Any], first_index: int, seed: int | None, opposed: bool, options: dict[str, Any]
 ) -> SocketVectorEnv:
+    """If `opposed`, every env has a second seat beside it, for an agent of the other team."""
+    if opposed:
+        num_envs, first_index = 2 * num_envs, 2 * first_index
+        options["envs_per_server"] = 2 * (options["envs_per_server"] or 0)
     if not all(map(importlib.util.find_spec, ("grpc", "PIL"))):
         raise PpomuxError(f"Unity-v0 needs grpcio and pillow: run {install_advice('unity')}")
     chosen = settings.read(({"graphics": True, "time_scale": 1} if options["render_mode"] == "human" else {}) | kwargs)
@@ -27,7 +31,7 @@ def make_games(
     def start(count: int, *extra: str, **changes: Any) -> SocketVectorEnv:
         timeout = options["step_timeout"] or RemoteDriver.timeout
         command = ["ppomux.envs.unity", msgspec.json.encode(chosen).decode(), str(timeout), *extra]
-        driver = RemoteDriver(settings.ENV_ID, count, 1, first_index, seed)
+        driver = RemoteDriver(settings.ENV_ID, count, 1, first_index, seed, {"opposed": opposed and not extra})
         return SocketVectorEnv(driver, count, command, **options | changes)
 
     def survey() -> dict[str, Any]:
@@ -47,6 +51,13 @@ def make_games(
         chosen.areas = -(-per_game // game["agents"])
         game = survey()
     seats = options["envs_per_server"] or game["agents"]
+    if opposed:
+        if game["teams"] != 2 or seats % 2:
+            raise PpomuxError(
+                "--opponent or --self-play needs a behaviour with two teams of one size, and this one has "
+                f"{game['agents']} agents in {game['teams']} team(s)"
+            )
+        return start(-(-num_envs // seats) * seats, envs_per_server=seats, together=seats)
     if (idle := -(-num_envs // seats) * game["agents"] - num_envs) > 0:
         logger.warning(
             "warning: a game has %d agents, so with %d envs %d agents stand idle", game["agents"], num_envs, idle

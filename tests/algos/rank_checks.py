@@ -32,12 +32,14 @@ if __name__ == "__main__":
     ranks.join()
     results = {name: one_update(rows, [ranks.rank()], 1) for name, rows in ROWS.items()}
     results["fewer rows than minibatches"] = one_update((30, 3), [ranks.rank()], 8)
-    begin, agents = Run.begin, []
-    Run.begin = lambda run, agent, optimizer: (agents.append(agent), begin(run, agent, optimizer))[1]
+    begin, runs = Run.begin, []
+    Run.begin = lambda run, agent, optimizer: (runs.append(run), begin(run, agent, optimizer))[1]
     cases = {"continuous": (ppo, "T1Stand-v0"), "hybrid": (hybrid, "Arena-v0"), "recurrent": (recurrent, "CartPole-v1")}
+    cases["self-play"] = ppo, "tests.games:Guess --self-play --pool-size 2"
     for name, (algorithm, env_id) in cases.items():
         flags = f"--env-id {env_id} {SMALL} --total-timesteps 256 --target-kl 0.0001 --run-dir {name}"
         algorithm.main(parse(algorithm.Args, flags.split()))
-        results[name] = agents[-1].state_dict()
+        results[name] = runs[-1]._agent.state_dict()
+    results["league"] = runs[-1]._league.state()
     torch.save(results, f"rank{ranks.rank()}.pt")
     ranks.leave()

@@ -34,6 +34,7 @@ def test_ranks_agree_with_each_other_and_with_one_process():
     assert process.returncode == 0, output
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["league"]["rating"] != 1000 and len(first["league"]["pool"]) == 2
     for name, rows in rank_checks.ROWS.items():
         torch.testing.assert_close(first[name], rank_checks.one_update(rows, [0, 1], 1), rtol=1e-4, atol=1e-5)
     assert [point.step for point in read_curves(Path("continuous"))["charts/SPS"]] == [64, 128, 192, 256]

@@ -60,6 +60,7 @@ def parse():
     add("--ledger", action="store_true", help="a last sensor: id, episode, step, the last action's sum, its reward")
     add("--short", type=int, help="interrupt episodes after about this many steps")
     add("--bystanders", type=int, metavar="TICK", help="agents of a second behaviour appear at this tick")
+    add("--duels", action="store_true", help="pairs of two teams: an ending is a win, and a loss for the other agent")
     add("--version", default="1.5.0")
     add("--seed", type=int, help="in place of the trainer's")
     add("--fail", choices=["crash", "freeze"], help="once the file `fail` exists in the working directory")
@@ -179,12 +180,17 @@ class Scene:
         for name, agents in self.deciding.items():
             for agent, action in zip(agents, given.get(name, []), strict=True):
                 agent.act(action)
+        for pair in zip(self.agents[::2], self.agents[1::2], strict=True) if self.options.duels else ():
+            if winner := next((agent for agent in pair if agent.ending), None):
+                for agent in pair:
+                    agent.reward, agent.ending = 1.0 if agent is winner else -1.0, "done"
         self.tick += 1
 
     def reset(self):
         for agent in self.agents:
             agent.begin(0)
-        self.agents = self.agents or [Agent(self, n, "Arena?team=0") for n in range(self.options.agents)]
+        teams = 1 + self.options.duels
+        self.agents = self.agents or [Agent(self, n, f"Arena?team={n % teams}") for n in range(self.options.agents)]
 
     def listen(self, channel, payload):
         """What it is told comes back as statistics, where a test can see it."""

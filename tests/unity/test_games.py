@@ -12,6 +12,8 @@ import ppomux as package
 from ppomux.algos import ppo_continuous, ppo_recurrent
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
+from ppomux.envs.opposed import Opponent
+from ppomux.envs.recipe import Recipe
 from ppomux.sb3 import SB3VecEnv
 from tests.helpers import SMALL, alive, free_port, running, time_out, wait_for
 from tests.unity.game import ECHO
@@ -224,3 +226,27 @@ def test_the_export_for_unity_acts_like_the_policy(game, ppomux, command, args):
                 np.testing.assert_array_equal(got[f"deterministic_{kind}_actions"], got[f"{kind}_actions"])
                 assert got[f"{kind}_action_output_shape"].tolist() in ([values.shape[1]], [[2, 3, 3]])
             obs, _, _, _, info = envs.step(actions)
+
+
+def test_two_teams_change_sides_and_only_one_learns(game):
+    recipe = Recipe(
+        "Unity-v0", env_kwargs=(f"path={game}", "args=--agents 4 --duels --ledger --short 5 --actions continuous")
+    )
+    theirs = []
+
+    def opponent(observations, info):
+        theirs.extend(map(tuple, observations[-1][:, :2]))
+        return np.zeros((len(info["env_id"]), 4))
+
+    with recipe.make(2, opposed=True) as envs:
+        envs.choose = lambda: Opponent("still", {0: opponent})
+        observations, _ = envs.reset(seed=[0, 1])
+        ours, scores = set(), []
+        while len(scores) < 12:
+            envs.send(np.zeros((len(envs.idle), 4)), envs.idle)
+            observations, rewards, terminated, _, _ = envs.recv(2)
+            ours |= set(map(tuple, observations[-1][:, :2]))  # the ledger's agent and episode
+            scores += (rewards[terminated] > 0).tolist()
+        assert envs.num_envs == 2 and [score for _, score in envs.results] == scores and 0 < sum(scores) < 12
+    assert {agent for agent, _ in ours} == {0, 1, 2, 3} and ours.isdisjoint(theirs)
+    assert all((agent // 2 * 2 + 1 - agent % 2, episode) not in ours for agent, episode in ours)
