@@ -87,5 +87,5 @@ class _Twin(Trainer):
                 ctrl[:] = control
                 mujoco.mj_step(model, data, substeps)
         seconds = time.thread_time() - began
-        assert np.allclose(data.qpos, worlds.pose[-1], atol=1e-6), "the bare loop moved differently"
+        assert np.allclose(data.qpos, worlds.pose[-1, 0], atol=1e-6), "the bare loop moved differently"
         return seconds

@@ -6,10 +6,11 @@ from ppomux.envs.factory import make
 from ppomux.envs.registry import register_task, set_defaults
 from ppomux.envs.robocup.controller import Controller, Mirror
 from ppomux.envs.robocup.draft import Draft
+from ppomux.envs.robocup.noise import Noise
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.skill import Skill
 from ppomux.envs.robocup.t1 import Percept
-from ppomux.envs.robocup.task import Task
+from ppomux.envs.robocup.task import Robot, Task
 from ppomux.envs.robocup.tasks.walk import Walk
 from ppomux.envs.trials import Trial, Trials
 from ppomux.envs.unity.side_channels import SideChannel
@@ -21,8 +22,10 @@ __all__ = [
     "Controller",
     "Draft",
     "Mirror",
+    "Noise",
     "Percept",
     "PpomuxError",
+    "Robot",
     "ServerError",
     "SideChannel",
     "SimulatorError",

@@ -4,9 +4,11 @@ import gymnasium as gym
 
 from ppomux.envs.registry import register_task, set_defaults
 from ppomux.envs.robocup.tasks.base_walk import BaseWalk
+from ppomux.envs.robocup.tasks.contact_walk import ContactWalk
 from ppomux.envs.robocup.tasks.get_up import GetUp
 from ppomux.envs.robocup.tasks.kick import Kick
 from ppomux.envs.robocup.tasks.match_walk import MatchWalk
+from ppomux.envs.robocup.tasks.passing import Pass
 from ppomux.envs.robocup.tasks.route import Route
 from ppomux.envs.robocup.tasks.stand import Stand
 from ppomux.envs.robocup.tasks.walk import Walk
@@ -16,12 +18,14 @@ _before = set(gym.registry)
 register_task("T1Stand-v0", Stand)
 register_task("T1Walk-v0", Walk)
 register_task("T1Walk-v1", MatchWalk)
+register_task("T1Walk-v2", ContactWalk)
 register_task("T1GetUp-v0", GetUp)
 register_task("T1Kick-v0", Kick)
+register_task("T1Pass-v0", Pass)
 register_task("T1Route-v0", Route)
 register_task("T1BaseWalk-v0", BaseWalk)
 # This is set by id and not in the class, because a subclass may need what the draft leaves out.
-for name in ("T1Walk-v0", "T1Walk-v1", "T1Kick-v0"):
+for name in ("T1Walk-v0", "T1Walk-v1", "T1Walk-v2", "T1Kick-v0", "T1Pass-v0"):
     set_defaults(name, physics="draft")
 
 gym.register("Arena-v0", "ppomux.envs.games.arena:Arena")

@@ -13,6 +13,7 @@ from ppomux.envs.registry import env_name, find_spec, id_of, robot_task
 from ppomux.envs.remote.driver import RemoteDriver
 from ppomux.envs.remote.maker import EnvMaker
 from ppomux.envs.robocup.driver import RobotDriver
+from ppomux.envs.robocup.shared import SharedDriver
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.unity.launch import make_games
 from ppomux.envs.unity.settings import ENV_ID as UNITY
@@ -148,18 +149,25 @@ def _robots(
         raise PpomuxError(f"unknown physics {physics!r}: choose draft or exact")
     _refuse({"--physics draft": physics == "draft" and server != "fast"}, "needs the fast server")
     task = make_task(task_class, num_envs, task_kwargs)
+    num_envs, shared, options["together"] = len(task.steps), len(task.robots) > 1, task.learners
     if server == "fast":
         command = ["ppomux.envs.robocup.servers.fast"]
     elif server == "official":
         command = ["ppomux.envs.robocup.servers.official", *(["--viewer"] if options["render_mode"] == "human" else [])]
-        options["envs_per_server"] = 1  # robots on one official server would share a world and a clock
-        if not options["connect"] and num_envs * OFFICIAL_SERVER_MEMORY > psutil.virtual_memory().total:
-            raise PpomuxError(f"{num_envs} official servers need more memory than this machine has: use fewer envs")
+        command += [str(robot.team) for robot in task.robots] * shared
+        options["envs_per_server"] = task.learners  # an official server is one world
+        if not options["connect"] and len(task.worlds) * OFFICIAL_SERVER_MEMORY > psutil.virtual_memory().total:
+            raise PpomuxError(
+                f"{len(task.worlds)} official servers need more memory than this machine has: use fewer envs"
+            )
     else:
         raise PpomuxError(f"--server {server} is not for a robot task: choose fast or official")
-    if physics == "draft" and task.draft_physics and task.draft_physics.rigid and not options["envs_per_server"]:
+    light = physics == "draft" and task.draft_physics and task.draft_physics.rigid and not shared
+    if light and not options["envs_per_server"]:
         options["envs_per_server"] = _light_robots_per_server(num_envs)
-    driver = RobotDriver(task, reward_weights, draft=physics == "draft", fast=server == "fast")
+    driver = (SharedDriver if shared else RobotDriver)(
+        task, reward_weights, draft=physics == "draft", fast=server == "fast"
+    )
     return SocketVectorEnv(driver, num_envs, command, **options)
 
 
@@ -177,11 +185,14 @@ def expect_robots() -> None:
 
 
 def make_task(task_class: type[T], num_envs: int, kwargs: dict[str, Any]) -> T:
+    """It has at least so many envs: as many as fill its worlds."""
     limit = values.plain(kwargs.pop("max_episode_steps", None), "max_episode_steps")
     if limit is not None and not (isinstance(limit, int | float) and limit >= 1 and float(limit).is_integer()):
         raise PpomuxError(f"max_episode_steps must be a positive whole number, got {limit!r}")
     try:
         task = task_class(num_envs, **kwargs)
+        if missing := -num_envs % task.learners:
+            task = task_class(num_envs + missing, **kwargs)
     except (TypeError, ValueError) as error:
         if not kwargs:
             raise

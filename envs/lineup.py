@@ -26,6 +26,7 @@ class Lineup(msgspec.Struct):
     sides: _Count = 1  # how many sides the home seats take in turn
     agents: list[str] = []  # their names. Unity's agents have none, and their games have no common end
     kinds: list[int] = []  # where spaces differ, they are Tuples, and this says which part each seat uses
+    anonymous: bool = False  # its agents are interchangeable, so a policy is not told which one it plays
 
 
 def outcome(ours: float, theirs: float) -> dict[str, float]:

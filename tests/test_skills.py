@@ -19,7 +19,7 @@ from ppomux.envs.robocup.codec import parse_percept
 from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.tasks import get_up, kick
-from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, SHIPPED_WALK
+from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, BetweenWalks
 from tests.helpers import PRETRAINED, ROOT, Client, docs_code, stock_server
 
 RUNS = {"walk": "t1_walk_v1.pt", "kick": "t1_kick.pt", "get_up": "t1_get_up.pt"}
@@ -73,7 +73,7 @@ def test_a_shipped_file_does_what_training_does(skill, fast_server):
 
 def test_the_tasks_walk_is_the_shipped_one():
     obs = np.random.default_rng(0).normal(0, 0.3, (5, 54)).astype(np.float32)
-    assert layers.act(np.load(SHIPPED_WALK), obs) == pytest.approx(
+    assert layers.act(np.load(BetweenWalks.shipped_walk), obs) == pytest.approx(
         package.load(PRETRAINED / RUNS["walk"])(obs), abs=1e-4
     )
 

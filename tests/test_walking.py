@@ -26,7 +26,7 @@ def test_the_pretrained_walk_completes_routes(ppomux):
 
 
 def test_the_docs_example_task_trains_from_another_folder():
-    Path("my_tasks.py").write_text(docs_code("tasks.md", "class Crouch"))
+    Path("my_tasks.py").write_text(docs_code("skills.md", "class Crouch"))
     flags = f"--env-id my_tasks:T1Crouch-v0 {SMALL} --total-timesteps 64 --run-dir run".split()
     subprocess.run([sys.executable, "-P", *PPOMUX[1:], "train", *flags], check=True)
     assert Path("run/source/my_tasks.py").exists()

@@ -36,7 +36,7 @@ def evaluate(
     """Play so many episodes, or one for each set of reset options, and return them in that order.
 
     They are shared out among the envs beforehand, as taking the first ones to finish would favour short episodes. The
-    envs move in lockstep, so a seed fixes the result. In a PettingZoo env, an episode is a whole game.
+    envs move in lockstep, so a seed fixes the result. Where learners share a world, an episode is the whole world's.
     """
     wanted = [None] * episodes if isinstance(episodes, int) else episodes
     count = envs.num_envs // (team_size(envs) or 1)
@@ -76,7 +76,7 @@ def play(
     """Play each env's planned episodes. Yield, at every step, those that ended.
 
     An episode that a server's fault cuts short is played again. Envs that share a world all play on to the end.
-    A PettingZoo env has a plan and a seed for each of its worlds.
+    If its worlds have episodes of their own, as PettingZoo's games do, each has one plan and one seed.
     """
     if team_size(envs):
         yield from _play_games(envs, policy, plans, seeds, max_steps)
@@ -119,7 +119,7 @@ def play(
 
 
 def team_size(envs: SocketVectorEnv) -> int:
-    """How many envs each world of a PettingZoo game has, or 0 for any other env."""
+    """How many envs a world has, if it has episodes of its own, and else 0."""
     lineup = envs.description.get("lineup", {})
     return lineup["home"] if lineup.get("agents") else 0
 
@@ -158,8 +158,10 @@ def _play_games(
             if not cuts[world]:
                 episode = Episode(world, float(totals[world].mean()), int(lengths[world].max()), {})
                 if (row := last_rows.get(world)) is not None:
-                    total, game = float(info[GAME_RETURN][row]), int(info[GAME_OVER][row])
-                    episode = episode._replace(total=total, metrics=episode_metrics(info, row), game=game)
+                    total = float(info[GAME_RETURN][row]) if GAME_RETURN in info else episode.total
+                    episode = Episode(
+                        world, total, episode.length, episode_metrics(info, row), int(info[GAME_OVER][row])
+                    )
                 finished.append(episode)
                 done[world] += 1
         yield finished

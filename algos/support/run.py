@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 
 from ppomux.algos.support import agent as agents
-from ppomux.algos.support import checkpoint, evaluation, hardware, insight, opponents, ranks, settings, wiring
+from ppomux.algos.support import checkpoint, evaluation, growth, hardware, insight, opponents, ranks, settings, wiring
 from ppomux.algos.support.board import Board
 from ppomux.algos.support.curves import read_curves
 from ppomux.algos.support.episodes import Episodes
@@ -62,6 +63,7 @@ class Run:
     Under torchrun every rank has one. They stop together, and only rank 0 has a folder, evaluates and writes.
     """
 
+    _old_places: np.ndarray | None  # of the inputs of --init-from's weights, if the observation has grown since
     _judges: opponents.Fixed  # the opponents in evaluations, if the run has a league
 
     def __init__(self, args: RunArgs) -> None:
@@ -240,9 +242,9 @@ class Run:
         self.envs = self._make_envs(args.num_envs, args.num_envs * ranks.rank(), "servers")
         args.num_envs = self.envs.num_envs  # a game rounds it up to whole worlds
         if saved:
-            checkpoint.check_spaces(
-                saved, args.env_id, self.envs.single_observation_space, self.envs.single_action_space
-            )
+            self._old_places = None if args.resume else growth.old_places(saved, self.envs)
+            observed = self.envs.single_observation_space if self._old_places is None else checkpoint.spaces(saved)[0]
+            checkpoint.check_spaces(saved, args.env_id, observed, self.envs.single_action_space)
         elif wrappers := self.envs.description.get("running_statistics"):
             raise PpomuxError(
                 f"the wrapper {wrappers[0]} keeps statistics that no checkpoint or export would have: leave it out, "
@@ -256,11 +258,11 @@ class Run:
         if self._folder and args.eval_interval:
             self._open_eval_envs()
         # Each rank, and each resumption, gets noise and episodes of its own.
-        *env_seeds, self._noise_seed = evaluation.seeds(args.num_envs + 1, args.seed, ranks.rank() + 1, self.step)
+        *self._env_seeds, self._noise_seed = evaluation.seeds(args.num_envs + 1, args.seed, ranks.rank() + 1, self.step)
         self.envs.set_progress(min(1.0, self.step / args.total_timesteps))
         if isinstance(self.envs, Opposed):
             self._league = opponents.League(self.envs, args, self._algorithm_file, self._noise_seed)
-        self._first = self.envs.reset(seed=env_seeds)
+        self._first = self.envs.reset(seed=self._env_seeds)
         self.envs.description[wiring.KEY] = dataclasses.asdict(self._wiring())
         self.episodes = Episodes(args.num_envs, self.envs.description.get("objectives", ()))
 
@@ -320,8 +322,9 @@ class Run:
             return kept if args.resume else dataclasses.replace(kept, critic_inputs=extra)
         objectives = len(self.envs.description.get("objectives", ()))
         recorded = args.scale_actions, getattr(args, "norm_obs", True), getattr(args, "critic_norm", False)
-        lineup = self.envs.description.get("lineup")
-        named = len(lineup["agents"]) if lineup and args.agent_ids and lineup["home"] * lineup["sides"] > 1 else 0
+        lineup = self.envs.description.get("lineup", {})
+        several = lineup and lineup["home"] * lineup["sides"] > 1 and not lineup["anonymous"]
+        named = len(lineup["agents"]) if several and args.agent_ids else 0
         return wiring.Wiring(extra, objectives if objectives > 1 else 0, named, *recorded)
 
     def _restore(self) -> None:
@@ -334,7 +337,13 @@ class Run:
         elif saved:
             new_critic = wiring.Wiring.of(saved["description"]) != wiring.Wiring.of(self.envs.description)
             fresh = [*["log_std"] * (not settings.keeps_noise(args)), *["critic"] * new_critic]
+            if (places := self._old_places) is not None:
+                size = gym.spaces.flatdim(self.envs.single_observation_space)
+                saved = saved | {"agent": growth.widened(saved["agent"], agent, places, size), "signature": None}
             agents.restore_weights(agent, saved, but=fresh)
+            if places is not None and getattr(args, "norm_obs", True):
+                growth.measure(agent, self.envs, self._first, places)
+                self._first = self.envs.reset(seed=self._env_seeds)
             try:
                 agents.check_signature(self._signature, saved)
             except PpomuxError:  # old weights in a changed network may be just what the user wants

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ppomux.algos.support.agent import Agent, AgentPolicy, Remembers, decide
 from ppomux.envs.robocup.skill import PROBE_COMMAND, PROBE_CYCLES, Skill, made_up_percept
-from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI, Percept
+from ppomux.envs.robocup.t1 import HEAD, MOTORS, SENSOR_VALUES, SIGHT, Percept, to_si
 from ppomux.envs.robocup.task import Task, per_joint
 from ppomux.exports.graph import trace
 from ppomux.exports.tracing import Traced, UntraceableError, as_tensor
@@ -30,8 +30,9 @@ class _Cycle(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         controller, size = self._controller, self._controller.state_size
-        sensors, command, state = (Traced(tensor.clone()) for tensor in inputs)
-        percept = Percept(sensors * WIRE_TO_SI)
+        sensors, command, state, *ball = (Traced(tensor.clone()) for tensor in inputs)
+        values = np.concatenate([sensors, *ball], axis=1)
+        percept = Percept(values * to_si(ball=True)[: values.shape[1]])
         own = controller.sense(controller.unpack(state), percept, command)  # type: ignore[arg-type]
         obs = as_tensor(controller.observe(own, percept)).clamp(-self._limit, self._limit)
         others = {name: torch.tensor(rows) for name, rows in self._inputs.items()}
@@ -53,6 +54,7 @@ def to_skill(agent: Agent, task: Task, trained: dict[str, Any], metadata: dict[s
         )
     vars(task).update({name: np.array(trained[name]) for name in ("kp", "kd", "nominal_pose", "action_scale")})
     metadata = metadata | {name: trained[name] for name in ("cycle_seconds", "joint_order")}
+    metadata |= {"free_joints": MOTORS[HEAD]} if task.controller_class.free_head else {}
     cycle = _Cycle(agent, task).eval()
     try:
         example = _hold_to_the_task(cycle, agent, task)
@@ -65,19 +67,25 @@ def to_skill(agent: Agent, task: Task, trained: dict[str, Any], metadata: dict[s
 def _hold_to_the_task(cycle: _Cycle, agent: Agent, task: Skill) -> dict[str, Tensor]:
     """A task may observe or act beside its controller, and the file would lack that. Return the last inputs."""
     rng, ids, policy = np.random.RandomState(0), np.array([0]), AgentPolicy(agent)
-    state = torch.zeros(1, cycle.state_size)
+    state, controller = torch.zeros(1, cycle.state_size), task.tuned_controller()
+    driven = slice(HEAD.stop * controller.free_head, None)
     for step in range(PROBE_CYCLES):
-        percept, task.wanted[0] = made_up_percept(rng, task.nominal_pose), PROBE_COMMAND
+        percept, task.wanted[0] = (
+            made_up_percept(rng, task.nominal_pose),
+            np.resize(PROBE_COMMAND, controller.command_size),
+        )
         task.sense(ids, percept)
         obs = np.clip(task.observe(ids, percept), -task.observation_limit, task.observation_limit)
         action = policy(obs.astype(np.float32), {"env_id": ids, "episode_start": np.array([step == 0])})
-        inputs = [as_tensor(percept.values[:, :SENSOR_VALUES] / WIRE_TO_SI), as_tensor(task.wanted), state]
-        same = obs.shape[1] == len(task.tuned_controller().mirror)
+        wire = as_tensor(percept.values / to_si(ball=True))
+        inputs = [wire[:, :SENSOR_VALUES], as_tensor(task.wanted[:1]), state, *[wire[:, SIGHT]] * controller.sees_ball]
+        same = obs.shape[1] == len(controller.mirror)
         if same:
             motors, state, _ = cycle(inputs)
-            same = np.allclose(motors[..., 0], np.degrees(task.targets(ids, action.astype(float))), 0, TOLERANCE)
+            expected = np.degrees(task.targets(ids, action.astype(float)))
+            same = np.allclose(motors[:, driven, 0], expected[:, driven], 0, TOLERANCE)
         if not same:
             raise PpomuxError(
                 f"{type(task).__name__} observes or acts outside its controller, which is all a skill has"
             )
-    return dict(zip(("sensors", "command", "state"), inputs, strict=True))
+    return dict(zip(("sensors", "command", "state", "ball"), map(torch.clone, inputs), strict=False))

@@ -8,6 +8,9 @@ Numbers are little-endian doubles, in the text's units. All but the first two be
     reset     for one seat: the gains, the beam's three values, how many cycles beam, how many there are, each one's
               targets, and perhaps a `Change`. Its answer is that to its last cycle
     percepts  per row the 59 sensor values, and 9 of the ball if the model has one. NaN says that the physics diverged
+
+If the model has several robots, a seat is a world and has a row for each. Its reset has a set of gains and a `Change`
+for each, and no beam. Its percepts are the longer ones of t1.py.
 """
 
 import dataclasses
@@ -42,12 +45,12 @@ class Reset(NamedTuple):
     gains: bytes
     beam: list[float]
     beam_cycles: int
-    targets: np.ndarray
-    change: scene.Change | None
+    targets: np.ndarray  # [cycle, robot, joint]
+    changes: list[scene.Change]  # none, or one for each robot
 
 
-def model_text(draft: Draft | None, nominal_pose: np.ndarray, ball: bool) -> str:
-    model: dict = {"ball": True} if ball else {}
+def model_text(draft: Draft | None, nominal_pose: np.ndarray, ball: bool, robots: int = 1) -> str:
+    model: dict = ({"ball": True} if ball else {}) | ({"robots": robots} if robots > 1 else {})
     if draft:
         pose = np.broadcast_to(nominal_pose, JOINTS)[list(draft.rigid)].tolist()
         model["draft"] = dataclasses.asdict(draft) | {"rigid": list(zip(draft.rigid, pose, strict=True))}
@@ -92,14 +95,15 @@ def read_step(message: bytes, at: int, count: int) -> Step:
     raise ProtocolError("sent a malformed step")
 
 
-def read_reset(message: bytes, at: int) -> Reset:
+def read_reset(message: bytes, at: int, robots: int = 1) -> Reset:
     try:
-        *beam, beam_cycles, cycles = checked(np.frombuffer(message, DOUBLE, 5, at + GAINS)).tolist()
+        gains, at = message[at : at + robots * GAINS], at + robots * GAINS
+        *beam, beam_cycles, cycles = checked(np.frombuffer(message, DOUBLE, 5, at)).tolist()
         if 0 <= beam_cycles < cycles <= MAX_RESET_CYCLES:
-            targets = checked(np.frombuffer(message, DOUBLE, int(cycles) * JOINTS, at + GAINS + 40))
-            text = message[at + GAINS + 40 + targets.nbytes :]
-            change = scene.decode(text) if text else None
-            return Reset(message[at : at + GAINS], beam, int(beam_cycles), targets.reshape(-1, JOINTS), change)
+            targets = checked(np.frombuffer(message, DOUBLE, int(cycles) * robots * JOINTS, at + 40))
+            changes = [scene.decode(text) for text in message[at + 40 + targets.nbytes :].splitlines()]
+            if len(changes) in (0, robots):
+                return Reset(gains, beam, int(beam_cycles), targets.reshape(-1, robots, JOINTS), changes)
     except (RecursionError, ValueError):
         pass
     raise ProtocolError("sent a malformed reset")

@@ -20,6 +20,7 @@ _SENSORS = re.compile("([-.0-9]{1,16}+)".join(map(re.escape, SENSOR_TEXT.split("
 
 # Our launcher of the official server ends each percept with the ball's true state, and takes changes to the scene.
 TRUE_BALL = b"(ppomux (ball "
+TOUCHES = b"(ppomux (touches "  # before that, in a shared world: 1 or 0 for each robot, and for the ball
 _SEEN_BALL = re.compile(rb"\(B \(pol ([^()]+)\)")
 
 

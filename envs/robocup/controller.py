@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from ppomux.envs.robocup.t1 import JOINTS, Percept
+from ppomux.envs.robocup.t1 import JOINTS, SENSOR_VALUES, SIGHT, Percept
 
 State = TypeVar("State", bound=tuple)
 
@@ -52,6 +52,9 @@ class Controller(ABC, Generic[State]):
 
     state_widths: ClassVar[Any]  # a `State` that holds the width of each part
     observation: ClassVar[dict[str, Mirror]]  # the terms in order, each with its mirror rule, and so its width
+    command_size: ClassVar[int] = 3
+    sees_ball: ClassVar[bool] = False  # it reads `percept.ball`, and so its skill file has an input for that
+    free_head: ClassVar[bool] = False  # it copes with any motion of the head, which an agent may therefore take over
 
     # A task has these attributes too. Where the two differ, the task's values are used.
     action_size: int
@@ -86,6 +89,10 @@ class Controller(ABC, Generic[State]):
     def describe(self) -> dict[str, Any]:
         """Its constants, for the metadata of plain exports."""
         return {}
+
+    def part_of(self, percept: Percept) -> Percept:
+        """What its skill file would have of a percept."""
+        return percept.sensed().up_to(SIGHT.stop if self.sees_ball else SENSOR_VALUES)
 
     def join(self, **terms: np.ndarray) -> np.ndarray:
         """An observation from its named terms."""

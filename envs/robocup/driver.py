@@ -16,7 +16,7 @@ from ppomux.envs.robocup.camera import Camera
 from ppomux.envs.robocup.checks import checked, weighted_terms
 from ppomux.envs.robocup.exchange import Exchange
 from ppomux.envs.robocup.scene import Change
-from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SIGHT, Percept
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS, Percept
 from ppomux.envs.robocup.task import Task
 from ppomux.envs.values import plain
 from ppomux.net.errors import PpomuxError
@@ -80,19 +80,29 @@ class RobotDriver(Driver):
         ]
 
     def _reset(self, link: Link, env: int, seed: int | None, given: Info | None) -> list[bytes]:
-        task = self.task
-        if seed is not None:
-            task.rngs[env] = np.random.default_rng([seed, env])  # so that runs with seeds 0 and 1 share nothing
-        options = self._beginning[env] = dict(given or {})
-        self._limits[env] = options.pop("max_episode_steps", 0)
+        self._seed([env], seed)
+        return self.exchange.reset(link, env, *self._plan(env, given))
+
+    def _seed(self, robots: Any, seed: int | None) -> None:
+        if seed is None:
+            return
+        for robot in robots:
+            self.task.rngs[robot] = np.random.default_rng([seed, robot])  # runs with seeds 0 and 1 must share nothing
+            self.exchange.forget_draws(robot)
+
+    def _plan(self, env: int, given: Info | None) -> tuple[np.ndarray, Change | None, np.ndarray]:
+        """A robot's beam, its start, and the targets of its reset."""
+        task, options = self.task, dict(given or {})
+        limit = options.pop("max_episode_steps", 0)
+        if env < len(self._limits):  # a frozen robot has no episode of its own
+            self._beginning[env], self._limits[env] = options, limit
         self._changes.pop(env, None)
         beam = task.rngs[env].uniform(BEAM_LOW, BEAM_HIGH)
         start = task.start_scene(env, beam.copy(), options)
         targets = task.reset_targets(task.rngs[env])
         if not max(task.beam_cycles, start is not None) < len(targets) <= MAX_RESET_CYCLES:
             raise PpomuxError(f"a task's reset must outlast its beam and take at most {MAX_RESET_CYCLES} cycles")
-        targets = checked(task, "reset_targets", targets, (len(targets), JOINTS))
-        return self.exchange.reset(link, env, beam, start, targets)
+        return beam, start, checked(task, "reset_targets", targets, (len(targets), JOINTS))
 
     def encode(self, ids: np.ndarray, actions: Any, restart: np.ndarray | None) -> np.ndarray:
         """The joint targets."""
@@ -119,13 +129,16 @@ class RobotDriver(Driver):
         return steps + self.reset_messages(link, ended, [PLAIN_START] * len(ended))
 
     def read(self, link: Link, answer: bytes) -> Arrival | None:
-        arrival = self.exchange.read(link, answer)
+        arrival = self._read(link, answer)
         if arrival and self._beginning:
             for env in seats.listed(arrival.envs, len(self._limits)):
                 if env in self._beginning and env not in arrival.spoiled:
                     self.task.steps[env] = 0
                     self.task.begin(env, self.exchange.percept([env]), self._beginning.pop(env))
         return arrival
+
+    def _read(self, link: Link, answer: bytes) -> Arrival | None:
+        return self.exchange.read(link, answer)
 
     def results(self, ids: np.ndarray, stepped: np.ndarray) -> Results:
         task, count = self.task, len(ids)
@@ -143,7 +156,7 @@ class RobotDriver(Driver):
         if (extra := task.critic_inputs(ids, percept)) is not None:
             info[CRITIC_INPUTS] = checked(task, "critic_inputs", np.array(extra), (count, np.shape(extra)[-1]))
             info[f"_{CRITIC_INPUTS}"] = np.ones(count, bool)
-        observations = task.observe(ids, percept.up_to(SIGHT.stop))  # without the ball's true state
+        observations = task.observe(ids, percept.sensed())
         observations = _clip(observations, task.observation_limit).astype(np.float32, copy=False)
         checked(task, "observe", observations, (count, *task.observation_space.shape))
         return observations, rewards, terminated, truncated, info
@@ -161,6 +174,8 @@ class RobotDriver(Driver):
         limits = self._limits[ids]
         truncated = task.steps[ids] >= np.where(limits, limits, task.max_episode_steps)
         truncated |= np.asarray(task.should_truncate(ids, percept), bool)
+        if task.learners > 1:  # one robot's ending ends its world
+            truncated |= (terminated | truncated).reshape(-1, task.learners).any(1).repeat(task.learners) & ~terminated
         info = dict(zip(_term_keys(*weights), [*weighted, *np.ones(weighted.shape, bool)], strict=True))
         for row in (terminated | truncated).nonzero()[0]:
             for name, value in task.metrics(int(ids[row]), bool(terminated[row])).items():
@@ -172,8 +187,9 @@ class RobotDriver(Driver):
         return None
 
     def render(self, env: int, answer: bytes | None) -> np.ndarray:
-        self._camera = self._camera or Camera(self.task.has_ball)
-        return self._camera.picture(self.exchange.percept([env]))
+        self._camera = self._camera or Camera(self.task.has_ball, len(self.task.robots))
+        robots = self.task.worlds[env // self.task.learners]
+        return self._camera.picture(self.exchange.percept([env, *robots[robots != env]]))
 
     def set_progress(self, share: float) -> None:
         self.task.training_progress = share

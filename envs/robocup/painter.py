@@ -6,12 +6,14 @@ import mujoco
 import numpy as np
 
 from ppomux.envs.robocup.camera import HEIGHT, WIDTH
-from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
-from ppomux.envs.robocup.t1 import SENSOR_VALUES, TRUTH, Percept
+from ppomux.envs.robocup.servers.model import add_ball, add_copies, robot_on_plane
+from ppomux.envs.robocup.t1 import Percept, to_si
 
 
-def scenery(ball: bool) -> mujoco.MjSpec:
+def scenery(ball: bool, robots: int = 1) -> mujoco.MjSpec:
     spec = robot_on_plane()
+    spec.material("team").rgba = [0.9, 0.3, 0.15, 1]  # of the other robots
+    add_copies(spec, robots - 1)
     if ball:
         add_ball(spec)
     checker = {"type": mujoco.mjtTexture.mjTEXTURE_2D, "builtin": mujoco.mjtBuiltin.mjBUILTIN_CHECKER}
@@ -27,12 +29,12 @@ def scenery(ball: bool) -> mujoco.MjSpec:
 
 
 class Painter:
-    def __init__(self, ball: bool) -> None:
-        self._model, self._has_ball = scenery(ball).compile(), ball
+    def __init__(self, ball: bool, robots: int) -> None:
+        self._model, self._has_ball = scenery(ball, robots).compile(), ball
         self._data = mujoco.MjData(self._model)
         self._renderer = mujoco.Renderer(self._model, HEIGHT, WIDTH)
         self._view = mujoco.MjvCamera()
-        self._view.distance, self._view.elevation = 2.1, -25
+        self._view.distance, self._view.elevation = 2.1 if robots == 1 else 3.2, -25
         self._last_place = np.full(2, np.inf)
 
     def picture(self, percept: Percept) -> np.ndarray:
@@ -42,14 +44,14 @@ class Painter:
         self._last_place = place
         self._view.lookat[:] = *place, 0.55
         ball = (*percept.true_ball[0, :3], 1, 0, 0, 0) if self._has_ball else ()
-        self._data.qpos[:] = np.concatenate([percept.position[0], percept.quaternion[0], percept.angles[0], ball])
+        self._data.qpos[:] = np.append(np.hstack([percept.position, percept.quaternion, percept.angles]), ball)
         mujoco.mj_kinematics(self._model, self._data)
         self._renderer.update_scene(self._data, self._view)
         return self._renderer.render()
 
 
 if __name__ == "__main__":
-    painter = Painter(ball := "ball" in sys.argv)
-    while data := sys.stdin.buffer.read(8 * (TRUTH.stop if ball else SENSOR_VALUES)):
-        sys.stdout.buffer.write(painter.picture(Percept(np.frombuffer(data)[None])).tobytes())
+    painter = Painter(ball := "ball" in sys.argv, robots := int(sys.argv[1]))
+    while data := sys.stdin.buffer.read(robots * to_si(ball, robots).nbytes):
+        sys.stdout.buffer.write(painter.picture(Percept(np.frombuffer(data).reshape(robots, -1))).tobytes())
         sys.stdout.flush()

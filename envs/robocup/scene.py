@@ -53,17 +53,18 @@ AS_BUILT = Change(mass=1.0, payload=0.0, friction=1.0)
 
 
 def encode(change: Change) -> bytes:
-    return json.dumps({name: values.tolist() for name, values in _checked(change.given()).items()}).encode()
+    """The change has been `checked`."""
+    return json.dumps({name: np.asarray(values).tolist() for name, values in change.given().items()}).encode()
 
 
 def decode(text: bytes) -> Change:
     given = json.loads(text)
     if not isinstance(given, dict) or given.keys() - _SHAPES.keys():
         raise ValueError("it does not hold the fields of a Change")
-    return Change(**_checked(given))
+    return Change(**checked(given))
 
 
-def _checked(given: dict[str, Any]) -> dict[str, Any]:
+def checked(given: dict[str, Any]) -> dict[str, Any]:
     arrays = {}
     for name, value in given.items():
         low, high = _RANGES.get(name, (-LARGEST, LARGEST))

@@ -9,6 +9,7 @@ import numpy as np
 from ppomux.envs.batches import row_of_info
 from ppomux.envs.factory import make_robots
 from ppomux.envs.robocup.t1 import CYCLE
+from ppomux.net.errors import PpomuxError
 
 
 class RobotEnv(gym.Env):
@@ -18,6 +19,9 @@ class RobotEnv(gym.Env):
 
     def __init__(self, **kwargs: Any) -> None:
         self._envs = make_robots(1, **kwargs)
+        if self._envs.num_envs > 1:
+            self._envs.close()
+            raise PpomuxError(f"{kwargs['task']} has several learners in a world: use gym.make_vec or ppomux.make")
         self.observation_space, self.action_space = self._envs.single_observation_space, self._envs.single_action_space
         self.render_mode = self._envs.render_mode
 

@@ -2,18 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from ppomux.envs.robocup.draft import Draft
+from ppomux.envs.robocup.noise import Noise
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, MOTORS, Percept
 from ppomux.envs.trials import Episode, Trials
 from ppomux.net.errors import PpomuxError
 
 _SCENE_HOOKS = ("start_scene", "change_scene")
+MOST_PER_TEAM = 7  # as in a match
+
+
+class Robot(NamedTuple):
+    """One of the robots in a world."""
+
+    team: int = 0  # or 1
+    skill: str | Path | None = None  # a skill file, or a skill's .npz export, that drives it. If None, it learns
 
 
 class Task(ABC):
@@ -35,6 +45,8 @@ class Task(ABC):
     nominal_pose: ClassVar[np.ndarray] = np.zeros(JOINTS)
     beam_cycles: ClassVar[int] = 1  # how many of the reset's first cycles also beam the robot
     has_ball: ClassVar[bool] = False  # it lies on the centre spot unless `start_scene` places it
+    robots: Sequence[Robot] = (Robot(),)  # in each world, with the learners first
+    noise: Noise | None = None  # on what `observe`, a controller and a frozen skill get. It may change at any time
     max_episode_steps = 1000
     draft_physics: ClassVar[Draft | None] = None  # what `--physics draft` may leave out for this task
     eval_trials: ClassVar[Trials | None] = None  # the table that `ppomux eval` prints
@@ -45,7 +57,19 @@ class Task(ABC):
     training_progress = 0.999
 
     def __init__(self, num_envs: int) -> None:
-        self.rngs = [np.random.default_rng() for _ in range(num_envs)]  # seeded by the env's reset
+        self.learners = learners = sum(robot.skill is None for robot in self.robots)  # in each world
+        teams = [robot.team for robot in self.robots]
+        if not learners or any(robot.skill is not None for robot in self.robots[:learners]):
+            raise PpomuxError(f"{type(self).__name__}.robots must begin with its learners, and have at least one")
+        if set(teams) - {0, 1} or max(map(teams.count, (0, 1))) > MOST_PER_TEAM:
+            raise PpomuxError(
+                f"{type(self).__name__}.robots must be on team 0 or 1, with at most {MOST_PER_TEAM} on each"
+            )
+        # The ids of each world's robots. A learner's is that of its env, and the frozen robots' come after all those.
+        count, frozen = -(-num_envs // learners), len(teams) - learners
+        own, others = np.arange(count * learners), count * learners + np.arange(count * frozen)
+        self.worlds = np.hstack([own.reshape(count, learners), others.reshape(count, frozen)])
+        self.rngs = [np.random.default_rng() for _ in range(self.worlds.size)]  # seeded by the env's reset
         self.steps = np.zeros(num_envs, np.int64)  # taken in this episode
         if isinstance(getattr(type(self), "weights", None), dict):
             self.weights = dict(self.weights)  # a copy, so that changing it affects no other env
@@ -74,12 +98,23 @@ class Task(ABC):
         """The observations. This must not change the task's state."""
 
     def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change | None:
-        """Set an episode's scene, right after the beam to `beam`: x, y and heading. `reset_targets` is asked next."""
+        """Set an episode's scene, right after the beam to `beam`: x, y and heading. `reset_targets` is asked next.
+
+        In a shared world, both are asked for each robot in turn, and `env` is that robot's id.
+        """
         return None
 
     def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:
         """The changes to make before the next step, such as pushes, by env. It runs after `advance`."""
         return {}
+
+    def command_frozen(self, ids: np.ndarray, percept: Percept) -> np.ndarray | None:
+        """The next commands of these frozen robots, which have one place in their worlds. None keeps the last ones."""
+        return None
+
+    def look(self, ids: Any) -> Percept:
+        """The latest percept of any robots of shared worlds."""
+        raise PpomuxError("look is for a task with several robots, once its env has started")
 
     def robot_gains(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """kp and kd for the next message, each [robots, 23], if the robots are not all to have `kp` and `kd`."""
@@ -121,7 +156,11 @@ class Task(ABC):
 
 def owns_scene(task: Task) -> bool:
     """Whether it needs a server that makes changes."""
-    return task.has_ball or any(getattr(type(task), hook) is not getattr(Task, hook) for hook in _SCENE_HOOKS)
+    return (
+        task.has_ball
+        or len(task.robots) > 1
+        or any(getattr(type(task), hook) is not getattr(Task, hook) for hook in _SCENE_HOOKS)
+    )
 
 
 def per_joint(task: Task, name: str) -> np.ndarray:

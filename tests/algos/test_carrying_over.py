@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -14,10 +15,11 @@ from hypothesis import strategies as st
 import ppomux as package
 from ppomux.algos import ppo_continuous as ppo
 from ppomux.algos.support import checkpoint
+from ppomux.algos.support.agent import load_algorithm
 from ppomux.algos.support.launch import parse
 from ppomux.envs.robocup.tasks.get_up import GetUp
 from ppomux.envs.robocup.tasks.stand import Stand
-from tests.helpers import ALGORITHMS, COSTLY, COUNTER, PRETRAINED, served
+from tests.helpers import ALGORITHMS, COSTLY, COUNTER, PRETRAINED, SMALL, served, train
 
 SIZES = {"num_envs": 1, "num_steps": 16, "total_timesteps": 16, "eval_interval": 0}
 TOY = SIZES | {"env_id": COUNTER, "hidden": 8}
@@ -139,3 +141,33 @@ def test_a_stored_file_never_starts_a_program_that_the_user_has_not_named(suffix
     for command in commands + ["train --init-from x.pt"] * (suffix == ".pt"):
         assert f"add --env-kwargs {key}='./game'" in refusal(command)
     assert not Path("ran").exists()
+
+
+class Grown(gym.ObservationWrapper):
+    """It appends a value that lies far from 0."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))
+
+    def observation(self, observation):
+        return np.append(observation, 5000 + 100 * self.np_random.normal()).astype(np.float32)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_new_inputs_start_without_effect_and_in_their_own_scale(algorithm):
+    module, flags = load_algorithm(algorithm), f"--env-id Pendulum-v1 {SMALL} --total-timesteps 64"
+    train(f"{flags} --run-dir old", module)
+    train(
+        f"{flags} --run-dir new --init-from old --wrappers {__name__}:Grown --total-timesteps 1 --learning-rate 0",
+        module,
+    )
+    old, new = (checkpoint.load(Path(run, "last.pt"))["agent"] for run in ("old", "new"))
+    for name in (name for name in new if "normalizer" not in name):
+        grown = new[name].shape != old[name].shape
+        assert torch.equal(new[name][..., np.r_[:3, 4 : new[name].shape[-1]]] if grown else new[name], old[name])
+        assert not (grown and new[name][..., 3].any())
+    (mean,), (var,) = (
+        [t[3] for name, t in new.items() if name.endswith(f"obs_normalizer.{n}")] for n in ("mean", "var")
+    )
+    assert (mean, var**0.5) == pytest.approx((5000, 100), abs=20)

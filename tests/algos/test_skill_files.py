@@ -1,16 +1,20 @@
 """`ppomux export --skill`, held to the code that training runs."""
 
+import contextlib
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 
 import ppomux as package
+from ppomux.envs.robocup.codec import parse_percept
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI
 from ppomux.envs.robocup.tasks.walk_controller import WalkController
 from ppomux.exports.graph import trace
 from ppomux.exports.tracing import Traced, as_tensor
-from tests.helpers import PRETRAINED, docs_code
+from tests.helpers import PRETRAINED, Client, docs_code, stock_server
 
 TINY = {"num_envs": 2, "num_steps": 16, "num_minibatches": 2, "total_timesteps": 32, "eval_interval": 0, "hidden": 8}
 
@@ -63,7 +67,7 @@ def test_a_walks_file_has_the_common_signature_and_walks_as_in_training(ppomux, 
 
 
 def test_a_users_controller_with_a_policy_that_remembers(ppomux, fast_server):
-    exec(docs_code("tasks.md", "class BowController"), {})
+    exec(docs_code("skills.md", "class BowController"), {})
     package.train(algorithm="ppo_recurrent", env_id="T1Bow-v0", run_dir="run", memory=4, **TINY)
     ppomux("export run --skill --out bow.onnx")
     assert assert_same_over_an_episode("bow.onnx", "run", "T1Bow-v0", fast_server, {"max_episode_steps": 50}) > 20
@@ -128,3 +132,35 @@ def test_a_task_that_was_edited_after_its_training_is_not_exported(edit, refusal
     package.train(env_id="Edited-v0", run_dir="run", **TINY)
     package.register_task("Edited-v0", type("Edited", (package.Walk,), edit))
     assert "not those that the run was trained with" in refusal("export run --skill --out edited.onnx")
+
+
+def test_the_docs_dribble_starts_as_the_walk_and_its_file_follows_the_ball_on_a_stock_server(ppomux):
+    exec(docs_code("skills.md", "class DribbleController"), {"__name__": "dribble"})
+    walk = PRETRAINED / "t1_walk_v1.pt"
+    package.train(
+        env_id="T1Dribble-v0", init_from=walk, run_dir="run", **TINY | {"hidden": (128, 128), "learning_rate": 0}
+    )
+    obs = np.random.default_rng(0).normal(0, 0.3, (5, 56))
+    assert package.load("run")(obs) == pytest.approx(package.load(walk)(obs[:, :54]), abs=1e-3)
+    ppomux("export run --skill --out dribble.onnx")
+    skill = onnxruntime.InferenceSession("dribble.onnx")
+    assert [(entry.name, entry.shape[1]) for entry in skill.get_inputs()[1::2]] == [("command", 1), ("ball", 3)]
+    exec(docs_code("deploying.md", "def walk("), names := {})
+    with stock_server(stepped=True) as port, contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
+        seen = []
+
+        def exchange(message):
+            percept = client.ask((("(beam -1 0.4 0)" if len(seen) == 1 else "") + message).encode())
+            seen.append(parse_percept(percept)[4:7])
+            return percept.decode()
+
+        names["walk"]("dribble.onnx", exchange, command=[0], cycles=200)
+    assert seen[-1][0] > 0 and abs(seen[100][1]) < 0.2  # it has gone to the ball on the centre spot, and on
+
+
+def test_the_docs_skill_between_walks_trains_and_walks_on(ppomux, monkeypatch):
+    exec(docs_code("skills.md", "class DuckController"), names := {"__name__": "duck"})
+    monkeypatch.setattr(names["Duck"], "enough_starts", 10)
+    package.train(env_id="T1Duck-v0", run_dir="run", **TINY | {"num_steps": 200})
+    result = json.loads(ppomux("eval run --episodes 2 --json"))
+    assert (result["mean_return"], result["mean_length"]) == (30, 170)

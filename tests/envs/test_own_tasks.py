@@ -126,9 +126,9 @@ def test_physics_that_diverges_spoils_one_world_until_its_reset(draft):
     for _ in range(2):
         worlds.step(ALL)
         assert np.isnan(worlds.sensed).all(1).tolist() == [False, True, False]
-    assert worlds.pose[2, :3] == pytest.approx([-3, 21, 0.67], abs=0.02)
+    assert worlds.pose[2, 0, :3] == pytest.approx([-3, 21, 0.67], abs=0.02)
     worlds.reset(1, binary.Reset(np.ones(46).tobytes(), [-5, 0, 0], 1, np.zeros((4, 23)), None))
-    assert worlds.sensed[1, 4:6] == pytest.approx([-5, 0], abs=0.02)
+    assert worlds.sensed[1, 0, 4:6] == pytest.approx([-5, 0], abs=0.02)
 
 
 def test_a_robot_that_jumps_is_a_fault_on_any_server(fast_server, caplog):
@@ -151,7 +151,7 @@ def test_a_subclass_inherits_the_trials_and_a_route_has_none(variant, ppomux, re
 
 
 def test_the_docs_skill_trains_and_has_its_table(ppomux):
-    Path("my_skills.py").write_text(docs_code("tasks.md", "class BowController"))
+    Path("my_skills.py").write_text(docs_code("skills.md", "class BowController"))
     package.train(env_id="my_skills:T1Bow-v0", run_dir="run", **TINY)
     assert re.search(r"bow 0.3 rad .* (pass|FAIL)", ppomux("eval run --episodes 1"))
 

@@ -11,7 +11,7 @@ import ppomux
 from ppomux import Change
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, SIGHT, TRUTH, WIRE_TO_SI
 from ppomux.net.framing import frame
-from tests.helpers import ENVIRONMENT, PRETRAINED, docs_code, served, tampering_proxy
+from tests.helpers import ENVIRONMENT, PRETRAINED, served, tampering_proxy
 
 POSE = ppomux.Walk.nominal_pose + 0.7 * np.eye(23)[1]  # looking down
 STILL = np.zeros((1, 23))
@@ -168,10 +168,43 @@ def test_pictures_show_the_ball():
     assert near > far + 500
 
 
-def test_the_docs_example_pays_for_moving_the_ball(fast_server):
-    exec(docs_code("tasks.md", "class Dribble"), {})
+class Dribble(ppomux.Walk):
+    """The example in the docs of release 0.2, which observes outside its controller."""
+
+    has_ball, eval_trials, draft_physics = True, None, None
+    nominal_pose = ppomux.Walk.nominal_pose + 0.7 * np.eye(23)[1]  # a level head loses a ball nearer than 0.57 m
+    weights = ppomux.Walk.weights | {"ball_speed": 1.0}
+    observation_layout = ppomux.Walk.observation_layout | {"ball": 2}
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.last_seen = np.zeros((num_envs, 2))
+
+    def start_scene(self, env, beam, options):
+        self.last_seen[env] = self.rngs[env].uniform(0.6, 0.9), 0.1
+        return Change.upright(0, 0, 0) | Change(ball_position=(*self.last_seen[env], 0.11))
+
+    def change_scene(self, ids, percept):
+        return {env: Change(push=(0, self.rngs[env].normal(0, 0.1), 0)) for env in ids[self.steps[ids] % 100 == 0]}
+
+    def steer(self, ids, percept):
+        self.wanted[ids] = 0.6, 0, 0
+
+    def advance(self, ids, percept):
+        self.last_seen[ids[percept.sees_ball]] = percept.seen_ball()[percept.sees_ball, :2]
+        terms, fallen = super().advance(ids, percept)
+        return terms | {"ball_speed": np.minimum(percept.true_ball[:, 3], 1)}, fallen
+
+    def observe(self, ids, percept):
+        return np.hstack([super().observe(ids, percept), self.last_seen[ids] - percept.position[:, :2]])
+
+
+ppomux.register_task("Released-v0", Dribble)
+
+
+def test_a_task_is_paid_for_moving_the_ball(fast_server):
     policy = ppomux.load(PRETRAINED / "t1_walk.pt")
-    with ppomux.make("T1Dribble-v0", connect=fast_server) as env:
+    with ppomux.make("Released-v0", connect=fast_server) as env:
         obs, earned = env.reset(seed=0)[0], 0
         for _ in range(150):
             obs, *_, info = env.step(policy(obs[:, :54]))

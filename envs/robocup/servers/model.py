@@ -19,6 +19,15 @@ def robot_on_plane() -> mujoco.MjSpec:
     return spec
 
 
+def add_copies(spec: mujoco.MjSpec, count: int) -> list[str]:
+    """Add so many copies of the robot as it is now. Return the prefixes of all the robots' names, the first's too."""
+    alone, prefixes = spec.copy(), [f"{n + 1}/" for n in range(count)]
+    alone.delete(alone.geom("ground"))
+    for n, prefix in enumerate(prefixes):
+        spec.attach(alone.copy(), prefix=prefix, frame=spec.worldbody.add_frame(pos=(2 * n + 2, 0, 0)))
+    return ["", *prefixes]
+
+
 def add_ball(spec: mujoco.MjSpec) -> None:
     """Its pose and motion come last in the state, after the robot's."""
     world = mujoco.MjSpec.from_file(str(_RESOURCES / "environments" / "soccer" / "world.xml"))

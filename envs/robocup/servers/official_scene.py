@@ -1,6 +1,7 @@
 """What our launcher adds to the official server, so that a task can own its scene there too."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class SceneParser(SoccerActionParser):
     def __init__(self, simulation: SoccerSimulation) -> None:
         super().__init__()
         self._simulation = simulation
-        self._builds: staging.BuildSetter | None = None
+        self._builds: dict[str, staging.BuildSetter] = {}  # by a robot's prefix
 
     def parse_node(self, node: Any, model_prefix: str) -> Any:
         if node[0] == b"scene":
@@ -42,9 +43,9 @@ class SceneParser(SoccerActionParser):
             change, data.qpos[root.qposadr[0] :][: 7 + JOINTS], data.qvel[root.dofadr[0] :][: 6 + JOINTS]
         )
         staging.move_ball(change, ball.qpos, ball.qvel)
-        if self._builds is None or self._builds.model is not model:  # a join makes a new model
-            self._builds = staging.BuildSetter(model, root.bodyid[0])
-        self._builds.set(staging.rebuilt(self._builds.build, change))
+        if prefix not in self._builds or self._builds[prefix].model is not model:  # a join makes a new model
+            self._builds[prefix] = staging.BuildSetter(model, root.bodyid[0])
+        self._builds[prefix].set(staging.rebuilt(self._builds[prefix].build, change))
 
 
 class _Later(SimAction):
@@ -59,13 +60,23 @@ class _Later(SimAction):
 
 
 class SceneEncoder(DefaultPerceptionEncoder):
-    """It ends each percept with the ball's true position and velocity."""
+    """It ends each percept with the ball's true position and velocity, and in a shared world first with its touches."""
 
-    def __init__(self, simulation: SoccerSimulation) -> None:
+    def __init__(self, simulation: SoccerSimulation, players: Sequence[tuple[str, int]]) -> None:
         super().__init__()
-        self._simulation = simulation
+        self._simulation, self._players = simulation, players
 
     def encode(self, perceptions: Any) -> Any:
         ball = self._simulation.mj_data.joint("ball-root")
         numbers = " ".join(map(repr, np.concatenate([ball.qpos[:3], ball.qvel[:3]]).tolist()))
-        return b"%s%s%s))" % (super().encode(perceptions), codec.TRUE_BALL, numbers.encode())
+        touches = b"%s%s))" % (codec.TOUCHES, self._touches(perceptions)) if self._players else b""
+        return b"%s%s%s%s))" % (super().encode(perceptions), touches, codec.TRUE_BALL, numbers.encode())
+
+    def _touches(self, perceptions: Any) -> bytes:
+        model, agents = self._simulation.mj_model, list(self._simulation.sim_agents)
+        roots = {(agent.team_name, agent.agent_id.player_no): agent.torso_body_id for agent in agents}
+        own = next(agent.torso_body_id for agent in agents if agent.perceptions is perceptions)
+        pairs = model.body_rootid[model.geom_bodyid[self._simulation.mj_data.contact.geom]]
+        touched = set(pairs[(pairs == own).any(1)].ravel().tolist()) - {own}
+        bodies = [*map(roots.get, self._players), model.joint("ball-root").bodyid[0]]
+        return b" ".join(b"%d" % (body in touched) for body in bodies)

@@ -1,44 +1,20 @@
-"""What the kick and the get-up share: each takes over from the shipped walk, and hands back to it."""
+"""The base class of skills that take over from a walk, and hand back to it."""
 
-import zipfile
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ppomux.envs import layers
 from ppomux.envs.robocup.controller import State
+from ppomux.envs.robocup.frozen import Frozen
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.skill import Skill
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, Percept
 from ppomux.envs.robocup.task import per_joint
-from ppomux.envs.robocup.tasks.match_walk import MatchWalk, MatchWalkController
-from ppomux.net.errors import PpomuxError
+from ppomux.envs.robocup.tasks.match_walk import MatchWalk
 
 BEFORE, DURING, AFTER = -1, 0, 1  # the stages of an episode. The policy acts only during the skill
-SHIPPED_WALK = Path(__file__).with_name("match_walk.npz")
-
-
-class Walker:
-    """A T1Walk-v1 policy in its controller."""
-
-    def __init__(self, num_envs: int, path: Path) -> None:
-        self.controller = MatchWalkController()
-        try:
-            with np.load(path) as file:
-                self._layers = dict(file)
-            layers.act(self._layers, np.zeros((1, len(self.controller.mirror))))
-        except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile):
-            raise PpomuxError(f"walk={path} is not an .npz export of T1Walk-v1") from None
-        self.states, self.commands = np.zeros((num_envs, self.controller.state_size)), np.zeros((num_envs, 3))
-
-    def targets(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        controller = self.controller
-        state = controller.sense(controller.unpack(self.states[ids]), percept, self.commands[ids])
-        state, targets = controller.act(state, layers.act(self._layers, controller.observe(state, percept)))
-        self.states[ids] = controller.pack(state)
-        return targets
 
 
 class BetweenWalks(Skill[State]):
@@ -56,12 +32,13 @@ class BetweenWalks(Skill[State]):
         "eval_episodes": 20,
     }
     takes_command = False
-    enough_starts: ClassVar[int]
+    enough_starts: ClassVar[int] = 2000
+    shipped_walk: ClassVar[Path] = Path(__file__).with_name("match_walk.npz")
 
     def __init__(self, num_envs: int, walk: str | None = None) -> None:
-        """`walk` is another walk than the shipped one, as an .npz export."""
+        """`walk` is another walk than `shipped_walk`, as a skill file or an .npz export."""
         super().__init__(num_envs)
-        self.walker = Walker(num_envs, SHIPPED_WALK if walk is None else Path(str(walk)))
+        self.walker = Frozen(self.shipped_walk if walk is None else str(walk), num_envs)
         self.stage, self.stage_began = np.zeros((2, num_envs), int)
         self.starts: list[tuple[Change, np.ndarray]] = []  # real hand-overs, each with the next two cycles' targets
         self.from_memory = np.zeros(num_envs, bool)
@@ -86,7 +63,8 @@ class BetweenWalks(Skill[State]):
         self.from_memory[env] = self.in_training and len(self.starts) >= self.enough_starts
         if self.from_memory[env]:
             start, self._first_targets = self.starts[self.choose_start(env, options)]
-        self.stage[env], self.stage_began[env], self.walker.states[env] = BEFORE, 0, 0
+        self.stage[env], self.stage_began[env] = BEFORE, 0
+        self.walker.start(env)
         return start
 
     def choose_start(self, env: int, options: dict[str, Any]) -> int:
@@ -115,7 +93,7 @@ class BetweenWalks(Skill[State]):
     def robot_gains(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         if (during := self.stage[ids, None] == DURING).all():
             return None
-        kp, kd = (np.where(during, per_joint(self, n), getattr(self.walker.controller, n)) for n in ("kp", "kd"))
+        kp, kd = (np.where(during, per_joint(self, n), getattr(self.walker, n)) for n in ("kp", "kd"))
         return kp, kd
 
     def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -125,7 +103,8 @@ class BetweenWalks(Skill[State]):
         if not self.in_training:
             finished = ids[during & self.tuned_controller().done(self.state_of(ids))[:, 0]]
             self._enter(finished, AFTER)
-            self.walker.states[finished], self.walker.commands[finished] = 0, (0.5, 0, 0)
+            self.walker.start(finished)
+            self.walker.commands[finished] = 0.5, 0, 0
         self._move_on(ids, percept)
         return terms if during.all() else {name: term * during for name, term in terms.items()}, terminated
 

@@ -167,7 +167,6 @@ ENOUGH_SPEED = 9.0  # m/s
 class Kick(BetweenWalks[Kicking]):
     controller_class = KickController
     has_ball = True
-    enough_starts = 2000
     draft_physics = Draft(
         rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot", "left_calf", "right_calf"), substeps=4
     )
@@ -194,7 +193,7 @@ class Kick(BetweenWalks[Kicking]):
         self._due = np.zeros(num_envs, int)  # the step at which the kick begins
         self._setups = np.zeros((num_envs, 3))  # the ball's place and the aim at that step
         self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # as seen, at the start, now
-        self._aims, self._best, self._speeds, self._action_change = np.zeros((4, num_envs))
+        self._aims, self._best, self._speeds = np.zeros((3, num_envs))
         self._fell = np.zeros(num_envs, bool)
 
     def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
@@ -229,12 +228,6 @@ class Kick(BetweenWalks[Kicking]):
         self._aims[ids], self._lay_at[ids] = percept.heading + self._setups[ids, 2], percept.true_ball[:, :2]
         return ready
 
-    def targets(self, ids: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        before = self.controller_state.action[ids]
-        targets = super().targets(ids, actions)
-        self._action_change[ids] = squares(self.controller_state.action[ids] - before) / self.action_size
-        return targets
-
     def judge(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
         state, ball = self.state_of(ids), percept.true_ball
         step, tick, fell = state.step[:, 0], state.tick[:, 0], fallen(percept)
@@ -258,7 +251,7 @@ class Kick(BetweenWalks[Kicking]):
             "alive": np.ones(len(ids)),
             "stepping": terms["stepping"] * (step != 0),
             "sole_tilt": terms["sole_tilt"] * (step != 0),
-            "action_change": self._action_change[ids],
+            "action_change": self.action_change[ids],
         }
         return terms, fell | (done & (self.stage[ids] == DURING) & self.in_training)
 

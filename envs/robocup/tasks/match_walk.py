@@ -13,6 +13,7 @@ import numpy as np
 
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.t1 import CYCLE, JOINTS, LEGS, SENSOR_VALUES, Percept, turned, wrap
+from ppomux.envs.robocup.tasks import walk_trials
 from ppomux.envs.robocup.tasks.walk import DRAFT, Walk
 from ppomux.envs.robocup.tasks.walk_controller import Gait, WalkController, leg
 from ppomux.envs.robocup.tasks.walk_trials import WALK_TRIALS, commanded
@@ -66,13 +67,13 @@ def clock_of_the_legs(percept: Percept, step_cycles: int) -> np.ndarray:
     return (stepping * (np.round(ticks + KNEE_DELAY + 2 * step_cycles) % (2 * step_cycles)))[:, None]
 
 
-def near(name: str, axis: int, speed: float, unit: str) -> Trial:
+def near(name: str, axis: int, speed: float, unit: str, share: float) -> Trial:
     return commanded(
         f"{name} {speed:+} {unit}",
         speed * np.eye(3)[axis],
-        "within 10%",
+        f"within {share:.0%}",
         f"{{{name}:+.2f}} {unit}",
-        lambda m: abs(m[name] / speed - 1) <= 0.1,
+        lambda m: abs(m[name] / speed - 1) <= share,
     )
 
 
@@ -84,16 +85,20 @@ def falls(name: str, percent: int, **options: Any) -> Trial:
     return Trial(name, f"at most {percent}% fall" if percent else "no fall", judge, options, episodes=100)
 
 
-TRIALS = [
-    *WALK_TRIALS.rows,
-    commanded("run 1.8 m/s", (1.8, 0, 0), "at least 1.6", "{forward:.2f} m/s", lambda m: m["forward"] >= 1.6),
-    commanded("run 2.0 m/s", (2.0, 0, 0), "at least 1.6", "{forward:.2f} m/s", lambda m: m["forward"] >= 1.6),
-    *(near("sideways", 1, speed, "m/s") for speed in (0.3, -0.3)),
-    *(near("turn", 2, rate, "rad/s") for rate in (0.9, -0.9)),
-    falls("a sprint, then any commands", 2, sprint=True),
-    falls("pushed by 0.6 m/s every 3 s", 5, push=0.6),
-    falls("moved by the referee", 0, referee=True, max_episode_steps=300),
-]
+def table(speeds: float = 0.1, straying: float = 0.05) -> list[Trial]:
+    """`speeds` is the share by which a sideways or a turning speed may be off."""
+    return [
+        *walk_trials.table(straying),
+        commanded("run 1.8 m/s", (1.8, 0, 0), "at least 1.6", "{forward:.2f} m/s", lambda m: m["forward"] >= 1.6),
+        commanded("run 2.0 m/s", (2.0, 0, 0), "at least 1.6", "{forward:.2f} m/s", lambda m: m["forward"] >= 1.6),
+        *(near("sideways", 1, speed, "m/s", speeds) for speed in (0.3, -0.3)),
+        *(near("turn", 2, rate, "rad/s", speeds) for rate in (0.9, -0.9)),
+        falls("a sprint, then any commands", 2, sprint=True),
+        falls("pushed by 0.6 m/s every 3 s", 5, push=0.6),
+        falls("moved by the referee", 0, referee=True, max_episode_steps=300),
+    ]
+
+
 UPSET_STEPS, UPSET_AT = 150, 110  # in a trial, a push or a move comes this long after each new command
 UPSET_GAP, HARDEST_PUSH = (40, 100), 0.85  # in training: steps, and m/s
 
@@ -103,7 +108,7 @@ class MatchWalk(Walk):
 
     controller_class = MatchWalkController
     draft_physics = replace(DRAFT, substeps=3)  # its quick steps need finer physics
-    eval_trials = Trials("walk", TRIALS, options=WALK_TRIALS.options)
+    eval_trials = Trials("walk", table(), options=WALK_TRIALS.options)
     defaults: ClassVar = Walk.defaults | {
         "total_timesteps": 8_000_000,
         "num_envs": 64,
@@ -172,10 +177,10 @@ class MatchWalk(Walk):
     def _first_leg(self, env: int) -> int:
         return 0  # the controller chooses, as in a match
 
-    def _random_command(self, env: int) -> np.ndarray:
+    def random_command(self, env: int) -> np.ndarray:
         rng, options = self.rngs[env], self._options[env]
         if self._in_trials[env] if self.moderate is None else self.moderate:
-            return super()._random_command(env)
+            return super().random_command(env)
         command = rng.uniform(SLOWEST, FASTEST) * (rng.random(3) > (0.2, 0.35, 0.35))
         if not self.steps[env] if options.get("sprint") else rng.random() < 0.1:
             command[0] = FASTEST[0]

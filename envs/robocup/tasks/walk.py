@@ -81,8 +81,8 @@ class Walk(Skill[Gait]):
         self.moderate = moderate
         self.command, self.action = self.controller_state.command, self.controller_state.action
         self.velocity, self.mean_velocity = self.controller_state.velocity, self.controller_state.mean_velocity
+        self.position = getattr(self.controller_state, "position", np.zeros((num_envs, 3)))
         self.fixed = np.zeros(num_envs, bool)  # the episode has one command
-        self.action_change = np.zeros(num_envs)
         self._in_trials = np.zeros(num_envs, bool)
         self._odometer = Odometer(num_envs)
 
@@ -94,19 +94,13 @@ class Walk(Skill[Gait]):
         super().begin(env, percept, options)
         self.controller_state.clock[env] += self._first_leg(env) * self.controller_class.step_cycles
         self.fixed[env], self._in_trials[env] = "command" in options, options.get("moderate", False)
-        self.wanted[env] = options["command"] if self.fixed[env] else self._random_command(env)
+        self.wanted[env] = options["command"] if self.fixed[env] else self.random_command(env)
 
     def steer(self, ids: np.ndarray, percept: Percept) -> None:
         """Set `wanted`. It runs after every step."""
         for env in ids[self.steps[ids] % COMMAND_STEPS == 0]:
             if not self.fixed[env]:
-                self.wanted[env] = self._random_command(env)
-
-    def targets(self, ids: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        before = self.action[ids]
-        targets = super().targets(ids, actions)
-        self.action_change[ids] = squares(self.action[ids] - before) / before.shape[1]
-        return targets
+                self.wanted[env] = self.random_command(env)
 
     def advance(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
         asked = self.state_of(ids)  # the step is judged by the command and the clock that it was taken under
@@ -124,13 +118,14 @@ class Walk(Skill[Gait]):
         return np.maximum(total, 0) * CYCLE  # never negative, so falling is never a way out
 
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
-        speeds = self._odometer.read(env, self.steps[env], self.controller_state.position[env])
+        speeds = self._odometer.read(env, self.steps[env], self.position[env])
         return super().metrics(env, terminated) | (speeds if self.fixed[env] else {})
 
     def _first_leg(self, env: int) -> int:
         return int(self.rngs[env].integers(2))
 
-    def _random_command(self, env: int) -> np.ndarray:
+    def random_command(self, env: int) -> np.ndarray:
+        """The next command, unless the episode has a fixed one."""
         rng = self.rngs[env]
         if self._in_trials[env] if self.moderate is None else self.moderate:
             return rng.uniform(MODERATE_LOW, MODERATE_HIGH) * (rng.random(3) > ZERO_CHANCE)

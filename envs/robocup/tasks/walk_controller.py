@@ -87,21 +87,24 @@ class WalkController(Controller[Gait]):
             mean_velocity=state.mean_velocity + SMOOTHING * (motion - state.mean_velocity),
         )
 
+    def terms(self, state: Gait, percept: Percept) -> dict[str, np.ndarray]:
+        """The terms of the observation, before the mirror. A subclass may add its own."""
+        phase, _ = self.phase(state.clock)
+        return {
+            "gravity": percept.gravity,
+            "gyro": percept.gyro,
+            "velocity": state.velocity,
+            "mean_velocity": state.mean_velocity,
+            "command": state.command,
+            "clock": np.concatenate([np.sin(phase), np.cos(phase)], axis=1),
+            "height": percept.height[:, None],
+            "leg_angles": percept.angles[:, LEGS],
+            "leg_speeds": percept.speeds[:, LEGS],
+            "last_action": state.action,
+        }
+
     def observe(self, state: Gait, percept: Percept) -> np.ndarray:
-        phase, right_swings = self.phase(state.clock)
-        observation = self.join(
-            gravity=percept.gravity,
-            gyro=percept.gyro,
-            velocity=state.velocity,
-            mean_velocity=state.mean_velocity,
-            command=state.command,
-            clock=np.concatenate([np.sin(phase), np.cos(phase)], axis=1),
-            height=percept.height[:, None],
-            leg_angles=percept.angles[:, LEGS],
-            leg_speeds=percept.speeds[:, LEGS],
-            last_action=state.action,
-        )
-        return self.mirror(observation, right_swings)
+        return self.mirror(self.join(**self.terms(state, percept)), state.clock >= self.step_cycles)
 
     def act(self, state: Gait, action: np.ndarray) -> tuple[Gait, np.ndarray]:
         phase, right_swings = self.phase(state.clock)

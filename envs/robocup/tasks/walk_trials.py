@@ -46,13 +46,13 @@ def commanded(name: str, command: Sequence[float], goal: str, shown: str, passes
     return Trial(name, goal, judge, {"command": command, "max_episode_steps": SETTLE_STEPS + MEASURED_STEPS})
 
 
-def straight(speed: float) -> Trial:
+def straight(speed: float, straying: float) -> Trial:
     return commanded(
         f"{'forward' if speed > 0 else 'backward'} {abs(speed)} m/s",
         (speed, 0, 0),
-        "within 0.1, turning under 0.05",
+        f"within 0.1, turning under {straying}",
         "{forward:.2f} m/s, {turn:+.3f} rad/s",
-        lambda m: abs(m["forward"] - speed) <= 0.1 and abs(m["turn"]) < 0.05,
+        lambda m: abs(m["forward"] - speed) <= 0.1 and abs(m["turn"]) < straying,
     )
 
 
@@ -71,15 +71,16 @@ def stays_up(episodes: Sequence[Episode]) -> tuple[str, bool]:
     return f"{upright} of {len(episodes)}", upright >= 0.95 * len(episodes)
 
 
-WALK_TRIALS = Trials(
-    "walk",
-    [
-        commanded("stand", (0, 0, 0), "drift under 0.05", "{drift:.3f} m/s", lambda m: m["drift"] < 0.05),
-        *map(straight, (0.5, 1.0, -0.4)),
+def table(straying: float = 0.05) -> list[Trial]:
+    """`straying` bounds the drift in a stand, and the turning on a straight course."""
+    return [
+        commanded("stand", (0, 0, 0), f"drift under {straying}", "{drift:.3f} m/s", lambda m: m["drift"] < straying),
+        *(straight(speed, straying) for speed in (0.5, 1.0, -0.4)),
         *map(sideways, (0.3, -0.3)),
         *map(turn, (0.8, -0.8)),
         commanded("sprint 1.5 m/s", (1.5, 0, 0), "above 1.3", "{forward:.2f} m/s", lambda m: m["forward"] > 1.3),
         Trial("changing commands", "95% without a fall", stays_up),
-    ],
-    options={"moderate": True},
-)
+    ]
+
+
+WALK_TRIALS = Trials("walk", table(), options={"moderate": True})

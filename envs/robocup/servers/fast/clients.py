@@ -51,7 +51,7 @@ class Agent:
             self._behind = False
             self.worlds.control[0] = self._per_degree * self._motors[:, 0] + self._offset
             self.worlds.step(seats.ALL)
-            if np.isnan(self.worlds.sensed[0, 0]):
+            if np.isnan(self.worlds.sensed[0, 0, 0]):
                 raise ProtocolError("made the physics diverge")
 
     def _apply(self, commands: Commands) -> None:
@@ -64,7 +64,7 @@ class Agent:
             self.worlds.beam(0, commands.beam)
 
     def _percept(self) -> bytes:
-        return _PERCEPT % (self.worlds.time[0], *self.worlds.sensed[0].tolist())
+        return _PERCEPT % (self.worlds.time[0], *self.worlds.sensed[0, 0].tolist())
 
 
 class _Greeting(msgspec.Struct):
@@ -82,9 +82,10 @@ class Trainer:
             asked = msgspec.json.decode(greeting.removeprefix(binary.GREETING), type=_Greeting)
         except msgspec.DecodeError as error:
             raise ProtocolError(f"sent a bad greeting: {error}") from None
-        if asked.seats > room:
-            raise ProtocolError(f"asked for {asked.seats} seats, and there are {room} left")
-        self.worlds = Worlds(physics_for(asked.model), asked.seats)
+        physics = physics_for(asked.model)
+        if (robots := asked.seats * physics.robots) > room:
+            raise ProtocolError(f"asked for {robots} seats, and there are {room} left")
+        self.worlds, self._robots = Worlds(physics, asked.seats), physics.robots
         self._behind = np.zeros(asked.seats, bool)  # the worlds that have a command, and have yet to step
         self._steps: list[tuple[seats.Rows, binary.Step]] = []  # answered, but not yet carried out
 
@@ -94,9 +95,9 @@ class Trainer:
         if np.count_nonzero(self._behind[where]):
             self.catch_up()
         if message.startswith(binary.STEP) and count:
-            self._steps.append((where, binary.read_step(message, at, count)))
+            self._steps.append((where, binary.read_step(message, at, count * self._robots)))
         elif message.startswith(binary.RESET) and count == 1:
-            worlds.reset(seats.listed(where, worlds.count)[0], binary.read_reset(message, at))
+            worlds.reset(seats.listed(where, worlds.count)[0], binary.read_reset(message, at, self._robots))
         else:
             raise ProtocolError(f"sent an unknown request: {message[:20]!r}")
         self._behind[where] = True
@@ -108,7 +109,8 @@ class Trainer:
             worlds.set_gains(where, step.gains)
             worlds.aim(where, step.targets)
             for row, change in step.changes.items():
-                worlds.change(seats.listed(where, worlds.count)[row], change)
+                worlds.change(seats.listed(where, worlds.count)[row // self._robots], row % self._robots, change)
         behind = self._behind.nonzero()[0]
         self._steps, self._behind[:] = [], False
-        worlds.step(seats.ALL if len(behind) == worlds.count else behind)
+        if len(behind):
+            worlds.step(seats.ALL if len(behind) == worlds.count else behind)

@@ -1,18 +1,20 @@
 """The fast server's models: the official one without what cannot change the motion, and drafts that leave out more."""
 
 import functools
+import itertools
 import json
 
 import mujoco
 import numpy as np
 
-from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
+from ppomux.envs.robocup.servers.model import add_ball, add_copies, robot_on_plane
 from ppomux.envs.robocup.servers.staging import Build, BuildSetter
 from ppomux.envs.robocup.t1 import (
     CYCLE,
     FIELD_OF_VIEW,
     JOINT_SENSORS,
     JOINTS,
+    MARKERS,
     SENSOR_VALUES,
     SUBSTEPS,
     TORSO_VALUES,
@@ -23,41 +25,48 @@ from ppomux.net.errors import ProtocolError
 # The state that each world keeps.
 KEPT = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in ("TIME", "QPOS", "QVEL", "WARMSTART", "CTRL"))
 _SCALE = np.where(np.arange(SENSOR_VALUES) < 7, 1000.0, 100.0)  # 3 decimals for quaternion and position, else 2
-Fitting = tuple[bytes, Build]  # a robot's gains and build
+Fitting = tuple[bytes, tuple[Build, ...]]  # the gains and the builds of a world's robots
+MOST_ROBOTS = 14
 
 
 class Physics:
     """A model that many worlds share. They take turns in one `MjData`, which then stays in the processor's cache."""
 
-    def __init__(self, draft: dict | None = None, ball: bool = False) -> None:
+    def __init__(self, draft: dict | None = None, ball: bool = False, robots: int = 1) -> None:
         """`draft` has the fields of a `Draft`, with each rigid joint's angle beside its number."""
         self.has_ball, self.is_draft, self.substeps = ball, bool(draft), draft["substeps"] if draft else SUBSTEPS
-        rigid = dict(draft["rigid"]) if draft else {}
+        if robots not in range(1, MOST_ROBOTS + 1):
+            raise ValueError(f"a world has from 1 to {MOST_ROBOTS} robots")
+        self.robots, self.sees = robots, ball or robots > 1
+        rigid, markers = dict(draft["rigid"]) if draft else {}, [f"{name}-vismarker" for name in MARKERS * (robots > 1)]
         spec = robot_on_plane()
-        joints = _trim(spec, keep={"camera"} if ball else set())
+        joints = _trim(spec, keep={"camera", *markers} if self.sees else set())
         if draft:
             _simplify(spec, {joints[number]: angle for number, angle in rigid.items()}, draft)
         self.moving = np.array([number for number in range(JOINTS) if number not in rigid])
         for number in self.moving:  # in the percept's order
             for kind in (mujoco.mjtSensor.mjSENS_JOINTPOS, mujoco.mjtSensor.mjSENS_JOINTVEL):
                 spec.add_sensor(type=kind, objtype=mujoco.mjtObj.mjOBJ_JOINT, objname=joints[number])
+        prefixes = add_copies(spec, robots - 1) if robots > 1 else [""]
+        if robots == 1:
+            spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND  # one robot is one island
+        spec.memory = robots << 20
         if ball:
             add_ball(spec)
-            camera = {"reftype": mujoco.mjtObj.mjOBJ_SITE, "refname": "camera"}
-            spec.add_sensor(
-                type=mujoco.mjtSensor.mjSENS_FRAMEPOS, objtype=mujoco.mjtObj.mjOBJ_XBODY, objname="ball", **camera
-            )
+        _add_eyes(spec, prefixes, ball, markers)
         self.model = spec.compile()
-        self._builds = BuildSetter(self.model, self.model.body("torso").id)
+        self._builds = [BuildSetter(self.model, self.model.body(f"{prefix}torso").id) for prefix in prefixes]
         self.data = mujoco.MjData(self.model)
         self.standing = self.model.qpos0[: 7 + len(self.moving)].copy()
-        self.fitted: Fitting = (b"", BuildSetter.STOCK)
+        self.fitted: Fitting = (b"", (BuildSetter.STOCK,) * robots)
         self.stored: list[tuple[bytes, np.ndarray]] = []  # per cycle of a reset: its commands, and the state after it
 
         # A percept is the model's sensors, each moved to its place, and the angles of the rigid joints.
         sensed = np.r_[0:TORSO_VALUES, (TORSO_VALUES + 2 * self.moving[:, None] + (0, 1)).ravel()]
         self._order = np.zeros(SENSOR_VALUES, np.intp)
         self._order[sensed] = np.arange(len(sensed))
+        self._order = self._order + len(sensed) * np.arange(robots)[:, None]
+        self._sights = slice(robots * len(sensed), robots * (len(sensed) + 3 * (ball + robots * len(markers))))
         self._to_digits = np.isin(np.arange(SENSOR_VALUES), sensed) * _SCALE / WIRE_TO_SI
         self._welded = np.zeros(SENSOR_VALUES)
         self._welded[TORSO_VALUES::2][list(rigid)] = list(rigid.values())
@@ -65,22 +74,33 @@ class Physics:
 
     def fit(self, fitting: Fitting) -> None:
         """Gains and masses live in the model, so a world with others must put its own there before its turn."""
-        gains, build = self.fitted = fitting
-        self._builds.set(build)
-        self.model.actuator_biasprm[:, 1:3] = -np.frombuffer(gains).reshape(JOINTS, 2)[self.moving]
+        gains, builds = self.fitted = fitting
+        for setter, build in zip(self._builds, builds, strict=True):
+            setter.set(build)
+        self.model.actuator_biasprm[:, 1:3] = (
+            -np.frombuffer(gains).reshape(-1, JOINTS, 2)[:, self.moving].reshape(-1, 2)
+        )
 
     def sense(self, readings: np.ndarray) -> np.ndarray:
-        """From rows of MuJoCo's sensor data to the wire's order and units, cut to its digits."""
+        """From rows of MuJoCo's sensor data to the wire's order and units, cut to its digits: [world, robot, value]."""
         return np.trunc(readings.take(self._order, axis=1) * self._to_digits + self._welded) / _SCALE
 
     def see(self, readings: np.ndarray) -> np.ndarray:
-        """The ball's distance, azimuth and elevation as vision reports them, or zeros if it is out of view."""
-        x, y, z = readings[:, -3:].T
+        """The distance, azimuth and elevation of the ball and of each marker, or zeros for what is out of view."""
+        x, y, z = readings[:, self._sights].reshape(-1, 3).T
         level = np.hypot(x, y)
         seen = (
             np.trunc(100 * np.array([np.hypot(level, z), *np.degrees([np.arctan2(y, x), np.arctan2(z, level)])])) / 100
         )
-        return (seen * (np.abs(seen[1:]).max(0) <= FIELD_OF_VIEW)).T
+        return (seen * (np.abs(seen[1:]).max(0) <= FIELD_OF_VIEW)).T.reshape(len(readings), self.robots, -1)
+
+    def touches(self, readings: np.ndarray) -> np.ndarray:
+        """[world, robot, each robot and then the ball]"""
+        touches = np.zeros((len(readings), self.robots, self.robots + 1))
+        one, other = np.triu_indices(self.robots, 1, self.robots + self.has_ball)
+        touches[:, one, other] = readings[:, self._sights.stop :] > 0
+        touches[..., :-1] += touches[..., :-1].transpose(0, 2, 1)
+        return touches
 
 
 @functools.lru_cache(maxsize=16)
@@ -103,9 +123,19 @@ def _trim(spec: mujoco.MjSpec, keep: set[str]) -> list[str]:
         spec.delete(element)
     for site in [site for site in spec.sites if site.name not in read]:
         spec.delete(site)
-    spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND  # one robot is one island
-    spec.memory = 1 << 20
     return [joints[name] for name in JOINT_SENSORS]
+
+
+def _add_eyes(spec: mujoco.MjSpec, prefixes: list[str], ball: bool, markers: list[str]) -> None:
+    """Sensors for where things are from each camera, and then, in a shared world, for each pair's contacts."""
+    body, site, kinds = mujoco.mjtObj.mjOBJ_XBODY, mujoco.mjtObj.mjOBJ_SITE, mujoco.mjtSensor
+    things = [(body, "ball")] * ball + [(site, prefix + marker) for prefix in prefixes for marker in markers]
+    for prefix, (kind, name) in itertools.product(prefixes, things):
+        spec.add_sensor(type=kinds.mjSENS_FRAMEPOS, objtype=kind, objname=name, reftype=site, refname=f"{prefix}camera")
+    bodies = [f"{prefix}torso" for prefix in prefixes] + ["ball"] * ball
+    for one, other in itertools.combinations(bodies if markers else (), 2):
+        count = [1 << int(mujoco.mjtConDataField.mjCONDATA_FOUND), 0, 1]  # only how many there are
+        spec.add_sensor(type=kinds.mjSENS_CONTACT, objtype=body, objname=one, reftype=body, refname=other, intprm=count)
 
 
 def _simplify(spec: mujoco.MjSpec, rigid: dict[str, float], draft: dict) -> None:

@@ -61,6 +61,7 @@ def _catch_up(mux: Mux, connection: Connection, messages: list[bytes]) -> None:
 
 
 def _seat(mux: Mux, connection: Connection, greeting: bytes) -> None:
-    taken = sum(other.owner.worlds.count for other in mux.connections() if other.owner and other is not connection)
+    others = [other.owner.worlds for other in mux.connections() if other.owner and other is not connection]
+    taken = sum(worlds.count * worlds.physics.robots for worlds in others)
     connection.owner = Trainer(greeting, MAX_SEATS - taken)
     connection.deframer.max_frame = connection.backlog = binary.MAX_FRAME

@@ -1,4 +1,4 @@
-"""The private worlds of one connection's robots in the fast server, as arrays with a row per robot."""
+"""The worlds of one connection in the fast server, as arrays with a row per world."""
 
 import math
 from collections.abc import Sequence
@@ -11,19 +11,18 @@ from ppomux.envs.robocup.binary import GAINS, Reset, checked
 from ppomux.envs.robocup.scene import Change
 from ppomux.envs.robocup.servers import staging
 from ppomux.envs.robocup.servers.fast.physics import KEPT, Physics
-from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SENSOR_VALUES, SIGHT, TRUTH
+from ppomux.envs.robocup.t1 import CYCLE, JOINTS, SENSOR_VALUES, SIGHT, TRUTH, Percept, to_si
 from ppomux.envs.seats import ALL, Rows, listed
 
 SPAWN = [-3.0, 21.0, -90.0]  # where the official server puts a team's first player
 FIRST_GAINS = np.ones(2 * JOINTS).tobytes()
 _ROLLOUT = Rollout(nthread=0)
 _ORIGIN = [0.0, 0.0, 0.0]
-_STOCK = staging.BuildSetter.STOCK
 
 
 class Worlds:
-    """Each is a robot on a plane. `sensed` is always ready before the next command comes, as in the official match
-    loop. Its row is NaN from when a world's physics diverges until that is reset.
+    """Each is one robot or several on a plane. `sensed` is always ready before the next command comes, as in the
+    official match loop. Its row is NaN from when a world's physics diverges until that is reset.
     """
 
     def __init__(self, physics: Physics, count: int) -> None:
@@ -31,17 +30,19 @@ class Worlds:
         self._states = np.zeros((count, mujoco.mj_stateSize(model, KEPT)))
         parts = np.split(self._states, np.cumsum([1, model.nq, model.nv, model.nv]), axis=1)
         self.time, (poses, motions, self._warm_start, self.control) = parts[0][:, 0], parts[1:]
-        self.pose, self._ball_pose = np.split(poses, [len(physics.standing)], axis=1)
-        self._motion, self._ball_motion = np.split(motions, [len(physics.standing) - 1], axis=1)
+        self._robots, self._stock = robots, _ = physics.robots, (staging.BuildSetter.STOCK,) * physics.robots
+        pose, self._ball_pose = np.split(poses, [robots * len(physics.standing)], axis=1)
+        motion, self._ball_motion = np.split(motions, [robots * (len(physics.standing) - 1)], axis=1)
+        self.pose, self._motion = pose.reshape(count, robots, -1), motion.reshape(count, robots, -1)
         self._readings = np.zeros((count, model.nsensordata))
         self._rows = list(zip(self._states, self._readings, strict=True))
         sizes = 1 + model.nq + model.nv, model.nsensordata
         self._rolled = [np.zeros((count, physics.substeps, size)) for size in sizes]  # after each substep
-        self._fittings = [(FIRST_GAINS, _STOCK)] * count
+        self._fittings = [(FIRST_GAINS * robots, self._stock)] * count
         self._shared_gains = b""  # the set that all have, if they have the same
         self._per_degree = np.zeros_like(self.control)  # of a motor's target
         self._looks, self._lost = np.zeros((2, count), bool)
-        self.sensed = np.zeros((count, TRUTH.stop if physics.has_ball else SENSOR_VALUES))
+        self.sensed = np.zeros((count, robots, len(to_si(physics.has_ball, robots))))
 
         poses[:], self.time[:] = model.qpos0, 1.0  # MuJoCo sets the time to 0 when it gives up, which must show
         self.beam(0, SPAWN)
@@ -53,18 +54,20 @@ class Worlds:
         self._sense(ALL)
 
     def set_gains(self, where: Rows, gains: bytes) -> None:
-        """One set for all these robots, or one each."""
+        """One set for all the robots of these worlds, or one each."""
         if gains != self._shared_gains:
-            table = checked(np.frombuffer(gains)).reshape(-1, JOINTS, 2)
-            self._per_degree[where] = np.radians(table[:, self.physics.moving, 0])
+            shared, size = len(gains) == GAINS, self._robots * GAINS
+            sets = gains * self._robots if shared else gains
+            table = checked(np.frombuffer(sets)).reshape(-1, self._robots, JOINTS, 2)
+            self._per_degree[where] = np.radians(table[..., self.physics.moving, 0]).reshape(len(table), -1)
             for row, seat in enumerate(listed(where, self.count)):
-                own = gains if len(table) == 1 else gains[row * GAINS : (row + 1) * GAINS]
-                self._fittings[seat] = own, self._fittings[seat][1]
-            self._shared_gains = gains if len(table) == 1 and where is ALL else b""
+                self._fittings[seat] = sets if shared else sets[row * size : (row + 1) * size], self._fittings[seat][1]
+            self._shared_gains = gains if shared and where is ALL else b""
 
     def aim(self, where: Rows | int, angles: np.ndarray) -> None:
         """Make the motors plain position servos with these targets."""
-        self.control[where] = self._per_degree[where] * angles.take(self.physics.moving, axis=-1)
+        per_degree = self._per_degree[where]
+        self.control[where] = per_degree * angles.take(self.physics.moving, axis=-1).reshape(per_degree.shape)
 
     def step(self, where: Rows) -> None:
         if not (where is ALL and self._roll()):
@@ -106,24 +109,25 @@ class Worlds:
             if state[0] < due:  # MuJoCo gives up by resetting, and the clock with the rest
                 state[:], self._lost[seat] = self._spawned, True
 
-    def change(self, seat: int, change: Change | None) -> None:
-        if change:
-            staging.move_robot(change, self.pose[seat], self._motion[seat], self.physics.moving)
-            gains, build = self._fittings[seat]
-            self._fittings[seat] = gains, staging.rebuilt(build, change)
-            if self.physics.has_ball:
-                staging.move_ball(change, self._ball_pose[seat], self._ball_motion[seat])
+    def change(self, seat: int, robot: int, change: Change) -> None:
+        staging.move_robot(change, self.pose[seat, robot], self._motion[seat, robot], self.physics.moving)
+        gains, builds = self._fittings[seat]
+        self._fittings[seat] = gains, (*builds[:robot], staging.rebuilt(builds[robot], change), *builds[robot + 1 :])
+        if self.physics.has_ball:
+            staging.move_ball(change, self._ball_pose[seat], self._ball_motion[seat])
 
     def reset(self, seat: int, reset: Reset) -> None:
         """Run a reset up to the step of its last cycle."""
         self.set_gains(alone := slice(seat, seat + 1), reset.gains)
-        self._fittings[seat], self._lost[seat] = (self._fittings[seat][0], _STOCK), False
-        first = self._recall(seat, reset) if self.physics.is_draft and reset.beam_cycles and not reset.change else 0
+        self._fittings[seat], self._lost[seat] = (self._fittings[seat][0], self._stock), False
+        if self._robots > 1:  # they get no beam, which does this for one
+            self._warm_start[seat] = 0
+        first = self._recall(seat, reset) if self.physics.is_draft and reset.beam_cycles and not reset.changes else 0
         for cycle in range(first, len(reset.targets)):
             if cycle < reset.beam_cycles:
                 self.beam(seat, reset.beam)
-            if cycle == max(0, reset.beam_cycles - 1):
-                self.change(seat, reset.change)
+            for robot, change in enumerate(reset.changes if cycle == max(0, reset.beam_cycles - 1) else ()):
+                self.change(seat, robot, change)
             self.aim(seat, reset.targets[cycle])
             if cycle < len(reset.targets) - 1:
                 self._advance([seat])
@@ -132,11 +136,21 @@ class Worlds:
 
     def _sense(self, where: Rows) -> None:
         readings = self._readings[where]
-        self.sensed[where, :SENSOR_VALUES] = self.physics.sense(readings)
-        if self.physics.has_ball:
+        self.sensed[where, :, :SENSOR_VALUES] = self.physics.sense(readings)
+        if self.physics.sees:
             self._looks[where] ^= True
-            self.sensed[where, SIGHT] = self.physics.see(readings) * self._looks[where, None]
-            self.sensed[where, TRUTH] = np.hstack([self._ball_pose[where, :3], self._ball_motion[where, :3]])
+            seen = self.physics.see(readings) * self._looks[where, None, None]
+            if self.physics.has_ball:
+                self.sensed[where, :, SIGHT] = seen[..., :3]
+                self.sensed[where, :, TRUTH] = np.hstack([self._ball_pose[where, :3], self._ball_motion[where, :3]])[
+                    :, None
+                ]
+            else:
+                self.sensed[where, :, SIGHT.start : TRUTH.stop] = 0
+            if self._robots > 1:
+                others = Percept.others_at(self.sensed.shape[2])
+                self.sensed[where, :, others] = seen[..., 3 * self.physics.has_ball :]
+                self.sensed[where, :, others.stop :] = self.physics.touches(readings)
         if np.count_nonzero(self._lost):
             self.sensed[self._lost] = np.nan
 
@@ -164,16 +178,17 @@ class Worlds:
         return shared - 1
 
     def beam(self, seat: int, place: Sequence[float]) -> None:
-        self.pose[seat] = self.physics.standing
-        self.pose[seat, :2] = self._motion[seat] = 0
+        """Of a world's first robot."""
+        self.pose[seat, 0] = self.physics.standing
+        self.pose[seat, 0, :2] = self._motion[seat, 0] = 0
         self._warm_start[seat] = 0  # an old one would tie this episode to the last
         self._move(seat, place)
 
     def _move(self, seat: int, place: Sequence[float]) -> None:
         """Turn the robot about the origin, and shift it. Every robot is on the left team."""
-        (x, y, heading), pose = place, self.pose[seat]
+        (x, y, heading), pose = place, self.pose[seat, 0]
         turn = np.array([math.cos(math.radians(heading) / 2), 0, 0, math.sin(math.radians(heading) / 2)])
-        for vector in (pose[:3], self._motion[seat, :3], self._warm_start[seat, :3]):
+        for vector in (pose[:3], self._motion[seat, 0, :3], self._warm_start[seat, :3]):
             mujoco.mju_rotVecQuat(vector, vector.copy(), turn)
         mujoco.mju_mulQuat(pose[3:7], turn, pose[3:7].copy())
         pose[:2] += -abs(x), y
