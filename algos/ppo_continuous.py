@@ -12,7 +12,7 @@ docs/ppo.md puts the equations beside the functions.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -24,6 +24,8 @@ from ppomux.algos.support.actions import ActionLayout, Bounds
 from ppomux.algos.support.episodes import Episodes
 from ppomux.algos.support.flags import Count, Finite, Fraction, Minibatches, NonNegative, Positive
 from ppomux.algos.support.launch import launch
+from ppomux.algos.support.normalizer import Normalizer, moments
+from ppomux.algos.support.optimizers import OPTIMIZERS
 from ppomux.algos.support.options import RunArgs
 from ppomux.algos.support.run import Result, Run
 from ppomux.algos.support.spaces import FlatInputs, critic_inputs
@@ -47,7 +49,7 @@ class Args(RunArgs):
     """env steps to train for, over all envs"""
     num_envs: Count = 16
     """envs that run side by side (per rank under torchrun)"""
-    num_steps: Count = 64
+    num_steps: Count = 128
     """steps that each env gives to a rollout"""
     lockstep: bool = False
     """wait for all envs at every step: slower, but one seed then gives the same weights every time"""
@@ -57,17 +59,19 @@ class Args(RunArgs):
     """the layer widths of the actor, and of the critic"""
     critic_norm: bool = True
     """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
-    init_log_std: Finite = -0.5
+    init_log_std: Finite = -1.0
     """the log of the action noise at the start"""
+    noise_fade: NonNegative = 0.6
+    """lower the log of that noise by this much in all, most of it late in the run"""
     norm_obs: bool = True
     """standardise observations by their running mean and variance"""
     scale_actions: bool = True
     """map the policy's -1 to 1 onto the action's bounds"""
 
     # --- advantage
-    gamma: Fraction = 0.993
+    gamma: Fraction = 0.994
     """the discount factor γ"""
-    gae_lambda: Fraction = 0.9
+    gae_lambda: Fraction = 0.88
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
     norm_reward: bool = True
     """scale rewards so that discounted returns have unit variance"""
@@ -79,86 +83,38 @@ class Args(RunArgs):
     """ε: how far an action's probability ratio may leave 1 and still pay off"""
     clip_vloss: bool = True
     """likewise stop rewarding the critic for moving far from its old values"""
-    vf_clip_coef: Positive | None = None
+    vf_clip_coef: Positive | None = 1.0
     """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
-    ent_coef: Finite = 0.0
+    ent_coef: Finite = 0.02
     """the weight of the entropy bonus"""
-    final_ent_scale: Finite = 1.0
+    final_ent_scale: Finite = 0.0
     """that weight moves linearly to this multiple of itself. Below 0, it ends by driving the noise down"""
-    bounds_coef: NonNegative = 0.01
+    bounds_coef: NonNegative = 0.005
     """the weight of the loss that pulls the mean action back inside its bounds"""
 
     # --- update
-    update_epochs: Count = 10
+    update_epochs: Count = 8
     """passes over a rollout"""
     num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
-    learning_rate: NonNegative = 5e-4
-    """Adam's step size at the start, and the most that it gets"""
+    optimizer: Literal["soap", "adam"] = "soap"
+    """SOAP is Adam with a layer's inputs and outputs decorrelated: a step costs more, and learns more"""
+    learning_rate: NonNegative = 1.2e-3
+    """the step size at the start, and the most that it gets"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
     final_learning_rate: NonNegative = 0.0
     """where the annealing ends"""
-    desired_kl: Positive | None = 0.04
+    desired_kl: Positive | None = 0.09
     """hold the learning rate back while an update changes the policy by more than this KL divergence"""
     target_kl: Positive | None = None
     """end an update after a pass whose mean KL divergence is above this"""
     max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this length"""
-    weight_decay: NonNegative = 0.0
+    weight_decay: NonNegative = 0.1
     """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
-
-
-def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of the rows. `ranks.total` adds over torchrun's processes, if there are several."""
-    count = ranks.total(x.new_tensor(len(x)))
-    mean = ranks.total(x.sum(0)) / count.clamp(min=1)
-    return count, mean, ranks.total((x - mean).square().sum(0)) / count.clamp(min=1)
-
-
-class Normalizer(nn.Module):
-    """A running mean and variance. They are buffers, so they are saved and exported with the weights.
-
-    They have double precision, so that a value such as 1e9 ± 1 is seen as clearly as 0 ± 1.
-    """
-
-    mean: Tensor
-    var: Tensor
-    count: Tensor
-    std: Tensor
-
-    def __init__(self, mean: Any = 0.0, std: Any = 1.0, clip: bool = True) -> None:
-        """`mean` and `std` give the shape, and stand until the first update."""
-        super().__init__()
-        self.limit = 10.0 if clip else math.inf
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
-        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float64) ** 2)
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("std", self.var.sqrt(), persistent=False)
-        self.register_load_state_dict_post_hook(Normalizer.refresh)
-
-    def refresh(self, *_: Any) -> None:
-        """Nothing was learned about a value that never varied, so it gets an infinite spread, which turns it into 0."""
-        self.std = torch.where(self.var > (1e-13 * self.mean) ** 2, self.var.sqrt(), math.inf)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).float().clamp(-self.limit, self.limit)
-
-    def update(self, x: Tensor) -> None:
-        count, mean, var = moments(x.double())
-        self.count += count.long()
-        share = count / self.count.clamp(min=1)
-        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean) ** 2)
-        self.mean.lerp_(mean, share)
-        self.refresh()
-
-    def absorb(self, x: Tensor, rows: Tensor) -> Tensor:
-        """Standardise `x` as the policy saw it, and only then take in its `rows`. The first time, measure first."""
-        as_seen = self(x) if self.count else None
-        self.update(rows)
-        return self(x) if as_seen is None else as_seen
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
@@ -422,6 +378,13 @@ def decay(actor: nn.Module, rate: float, args: Args) -> None:
             parameter.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
 
 
+@torch.no_grad()
+def fade(log_std: Tensor, step: int, args: Args) -> None:
+    """A policy is used without its noise, so it must learn to do without. The fall grows as the cube of the progress."""
+    end = min(step + args.num_envs * args.num_steps * ranks.size(), args.total_timesteps)
+    log_std -= args.noise_fade * (end**3 - step**3) / args.total_timesteps**3
+
+
 def entropy_scale(step: int, args: Args) -> float:
     return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
 
@@ -431,7 +394,7 @@ def main(args: Args) -> Result:
     with Run(args) as run:
         envs = run.envs
         agent = Agent(envs.single_observation_space, envs.single_action_space, envs.description, args).to(run.device)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        optimizer = OPTIMIZERS[args.optimizer](agent.parameters(), args.learning_rate)
         obs, info = run.begin(agent, optimizer)  # loads --resume or --init-from
         rollout = Rollout(args.num_steps, agent, obs, info)
 
@@ -444,6 +407,7 @@ def main(args: Args) -> Result:
                 batch = prepare(agent, rollout, args)
                 stats = update(agent, optimizer, batch, replace(args, ent_coef=ent_coef))
                 decay(agent.actor, rate, args)
+                fade(agent.log_std, run.step, args)
                 steer(optimizer, stats.get("approx_kl", 0.0), args)
             scalars = {f"losses/{name}": value for name, value in stats.items()} | {"charts/learning_rate": rate}
             run.report(scalars, batch)

@@ -11,7 +11,7 @@ be. This file adds:
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -23,6 +23,8 @@ from ppomux.algos.support.actions import ActionLayout, Bounds
 from ppomux.algos.support.episodes import Episodes
 from ppomux.algos.support.flags import Count, Finite, Fraction, Minibatches, NonNegative, Positive
 from ppomux.algos.support.launch import launch
+from ppomux.algos.support.normalizer import Normalizer, moments
+from ppomux.algos.support.optimizers import OPTIMIZERS
 from ppomux.algos.support.options import RunArgs
 from ppomux.algos.support.pictures import Pictures
 from ppomux.algos.support.run import Result, Run
@@ -59,6 +61,8 @@ class Args(RunArgs):
     """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
     init_log_std: Finite = -0.5
     """the log of the continuous actions' noise at the start"""
+    noise_fade: NonNegative = 0.0
+    """lower the log of that noise by this much in all, most of it late in the run"""
     norm_obs: bool = True
     """standardise observations by their running mean and variance"""
     scale_actions: bool = True
@@ -99,8 +103,10 @@ class Args(RunArgs):
     """passes over a rollout"""
     num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
+    optimizer: Literal["soap", "adam"] = "soap"
+    """SOAP is Adam with a layer's inputs and outputs decorrelated: a step costs more, and learns more"""
     learning_rate: NonNegative = 1e-3
-    """Adam's step size at the start, and the most that it gets"""
+    """the step size at the start, and the most that it gets"""
     anneal_lr: bool = True
     """lower the learning rate linearly over the run"""
     final_learning_rate: NonNegative = 0.0
@@ -113,56 +119,6 @@ class Args(RunArgs):
     """longer gradients are scaled down to this length"""
     weight_decay: NonNegative = 0.0
     """shrink the actor's weights by this share of the learning rate per gradient step, for a smoother policy"""
-
-
-def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of the rows. `ranks.total` adds over torchrun's processes, if there are several."""
-    count = ranks.total(x.new_tensor(len(x)))
-    mean = ranks.total(x.sum(0)) / count.clamp(min=1)
-    return count, mean, ranks.total((x - mean).square().sum(0)) / count.clamp(min=1)
-
-
-class Normalizer(nn.Module):
-    """A running mean and variance. They are buffers, so they are saved and exported with the weights.
-
-    They have double precision, so that a value such as 1e9 ± 1 is seen as clearly as 0 ± 1.
-    """
-
-    mean: Tensor
-    var: Tensor
-    count: Tensor
-    std: Tensor
-
-    def __init__(self, mean: Any = 0.0, std: Any = 1.0, clip: bool = True) -> None:
-        """`mean` and `std` give the shape, and stand until the first update."""
-        super().__init__()
-        self.limit = 10.0 if clip else math.inf
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
-        self.register_buffer("var", torch.zeros_like(self.mean) + torch.tensor(std, dtype=torch.float64) ** 2)
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("std", self.var.sqrt(), persistent=False)
-        self.register_load_state_dict_post_hook(Normalizer.refresh)
-
-    def refresh(self, *_: Any) -> None:
-        """Nothing was learned about a value that never varied, so it gets an infinite spread, which turns it into 0."""
-        self.std = torch.where(self.var > (1e-13 * self.mean) ** 2, self.var.sqrt(), math.inf)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).float().clamp(-self.limit, self.limit)
-
-    def update(self, x: Tensor) -> None:
-        count, mean, var = moments(x.double())
-        self.count += count.long()
-        share = count / self.count.clamp(min=1)
-        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean) ** 2)
-        self.mean.lerp_(mean, share)
-        self.refresh()
-
-    def absorb(self, x: Tensor, rows: Tensor) -> Tensor:
-        """Standardise `x` as the policy saw it, and only then take in its `rows`. The first time, measure first."""
-        as_seen = self(x) if self.count else None
-        self.update(rows)
-        return self(x) if as_seen is None else as_seen
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, last_gain: float, norm: bool = False) -> nn.Sequential:
@@ -602,6 +558,13 @@ def decay(actor: nn.Module, rate: float, args: Args) -> None:
             parameter.mul_(math.exp(-args.weight_decay * rate * args.update_epochs * args.num_minibatches))
 
 
+@torch.no_grad()
+def fade(log_std: Tensor, step: int, args: Args) -> None:
+    """A policy is used without its noise, so it must learn to do without. The fall grows as the cube of the progress."""
+    end = min(step + args.num_envs * args.num_steps * ranks.size(), args.total_timesteps)
+    log_std -= args.noise_fade * (end**3 - step**3) / args.total_timesteps**3
+
+
 def entropy_scale(step: int, args: Args) -> float:
     return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
 
@@ -614,6 +577,7 @@ def update_expert(
     args = replace(args, num_minibatches=minibatches, ent_coef=(args.ent_coef[0] * entropy_scale(step, args),))
     stats = update(expert, optimizer, batch, args)
     decay(nn.ModuleList(filter(None, [expert.encoder, expert.actor])), optimizer.param_groups[0]["lr"], args)
+    fade(expert.log_std, step, args)
     return stats
 
 
@@ -623,8 +587,8 @@ def main(args: Args) -> Result:
         envs = run.envs
         agent = Agent(envs.single_observation_space, envs.single_action_space, envs.description, args).to(run.device)
         settings = args_by_objective(args, len(agent.experts))
-        # Adam skips parameters without a gradient, so one expert's update leaves the others exactly as they are.
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        # Parameters without a gradient are skipped, so one expert's update leaves the others exactly as they are.
+        optimizer = OPTIMIZERS[args.optimizer](agent.parameters(), args.learning_rate)
         obs, info = run.begin(agent, optimizer)  # loads --resume or --init-from
         rollout = Rollout(
             args.num_steps, agent.training_inputs(obs, info), agent.actions.size, info.get("waiting", False)

@@ -27,6 +27,8 @@ from ppomux.net.errors import PpomuxError
 
 FORMAT_VERSION = 3
 Checkpoint = dict[str, Any]  # once loaded, it also has the `path` that it came from
+# Flags that earlier releases lacked, each with the value at which their runs learned.
+ADDED_FLAGS = {"bounds_coef": 0.0, "optimizer": "adam", "noise_fade": 0.0}
 _KEYS = "algorithm args step agent optimizer observation_space action_space description best_return recent_episodes"
 # Format 1 let NumPy's values and paths in. These build only data.
 _DATA_TYPES: list[Any] = [
@@ -152,7 +154,7 @@ def with_todays_names(flags: Mapping[str, Any]) -> dict[str, Any]:
 def _from_format_2(saved: Checkpoint) -> None:
     joined = saved["description"][wiring.KEY] = wiring.BEFORE_FORMAT_3 | saved["description"].get(wiring.KEY, {})
     args = with_todays_names(saved["args"]) | {name: joined[name] for name in ("scale_actions", "critic_norm")}
-    saved["args"] = {"bounds_coef": 0.0} | args
+    saved["args"] = ADDED_FLAGS | args
     saved["best"] = {"step": None, "ahead": True}  # such a folder always meant its best.pt
 
 

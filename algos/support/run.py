@@ -227,11 +227,12 @@ class Run:
         if args.resume:
             agents.check_origin(saved, self._origin)
         now = settings.to_store(args)
-        for name in [*settings.NETWORK, *["init_log_std"] * bool(args.resume)] if saved else ():
+        fixed_by_resume = ("init_log_std", "optimizer") if args.resume else ()
+        for name in (*settings.NETWORK, *fixed_by_resume) if saved else ():
             if name in now and now[name] != (before := saved["args"].get(name, now[name])):
                 if name == "norm_obs" and before:  # switching it off only holds the statistics where they are
                     continue
-                advice = "use --init-from" if name == "init_log_std" else "start a new run"
+                advice = "use --init-from" if name in fixed_by_resume else "start a new run"
                 shown = " ".join(map(str, before)) if isinstance(before, tuple) else before
                 raise PpomuxError(
                     f"{saved['path']} began with {flag(name)} {shown}, and to change that you must {advice}"

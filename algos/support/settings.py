@@ -175,7 +175,8 @@ def _read_config(args_class: type[RunArgs], path: Path) -> dict[str, Any]:
     except (OSError, RecursionError, ValueError) as error:
         raise PpomuxError(f"cannot use the config {path}: {getattr(error, 'strerror', error)}") from None
     if {"run_dir", "resume", "keep_checkpoints"} <= values.keys():  # a run wrote it: repeat that run in a new folder
-        values = checkpoint.with_todays_names(values) | {"run_dir": None, "resume": None, "config": None}
+        added = {name: value for name, value in checkpoint.ADDED_FLAGS.items() if name in flags.declared(args_class)}
+        values = added | checkpoint.with_todays_names(values) | {"run_dir": None, "resume": None, "config": None}
     if values.pop("config", None):
         raise PpomuxError(f"cannot use the config {path}: it names another config")
     if unknown := {key.replace("-", "_") for key in values} - flags.declared(args_class).keys():
