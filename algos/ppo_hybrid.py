@@ -560,7 +560,7 @@ def decay(actor: nn.Module, rate: float, args: Args) -> None:
 
 @torch.no_grad()
 def fade(log_std: Tensor, step: int, args: Args) -> None:
-    """A policy is used without its noise, so it must learn to do without. The fall grows as the cube of the progress."""
+    """A policy is used without noise, so it must learn to do without. The fall grows as the cube of the progress."""
     end = min(step + args.num_envs * args.num_steps * ranks.size(), args.total_timesteps)
     log_std -= args.noise_fade * (end**3 - step**3) / args.total_timesteps**3
 

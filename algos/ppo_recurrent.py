@@ -70,7 +70,7 @@ class Args(RunArgs):
     """map the policy's -1 to 1 onto the action's bounds"""
 
     # --- advantage
-    gamma: Fraction = 0.97
+    gamma: Fraction = 0.985
     """the discount factor γ"""
     gae_lambda: Fraction = 0.9
     """λ of generalised advantage estimation: 0 trusts the critic, 1 trusts the rewards"""
@@ -84,7 +84,7 @@ class Args(RunArgs):
     """ε: how far an action's probability ratio may leave 1 and still pay off"""
     clip_vloss: bool = True
     """likewise stop rewarding the critic for moving far from its old values"""
-    vf_clip_coef: Positive | None = None
+    vf_clip_coef: Positive | None = 1.0
     """how far those may move, in the units of the scaled rewards (if None: --clip-coef)"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
@@ -96,7 +96,7 @@ class Args(RunArgs):
     """the weight of the loss that pulls the mean action back inside its bounds"""
 
     # --- update
-    update_epochs: Count = 10
+    update_epochs: Count = 5
     """passes over a rollout"""
     num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
@@ -491,7 +491,7 @@ def decay(actor: nn.Module, rate: float, args: Args) -> None:
 
 @torch.no_grad()
 def fade(log_std: Tensor, step: int, args: Args) -> None:
-    """A policy is used without its noise, so it must learn to do without. The fall grows as the cube of the progress."""
+    """A policy is used without noise, so it must learn to do without. The fall grows as the cube of the progress."""
     end = min(step + args.num_envs * args.num_steps * ranks.size(), args.total_timesteps)
     log_std -= args.noise_fade * (end**3 - step**3) / args.total_timesteps**3
 

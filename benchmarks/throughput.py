@@ -29,8 +29,9 @@ from ppomux.net.process import usable_cores
 TEAMS = (
     "--env-id T1Stand-v0 --update-epochs 5 --learning-rate 1e-4 --no-anneal-lr --gamma 0.95 --gae-lambda 0.95 "
     "--clip-coef 0.13 --ent-coef 0.03 --hidden 512 256 128 --init-log-std 0 --no-clip-vloss --no-critic-norm "
-    "--desired-kl None"
+    "--desired-kl None --final-ent-scale 1 --weight-decay 0"
 )
+ADAM = "--optimizer adam"  # as in Stable-Baselines3, and in the release, which has no such flag
 RELEASE = "d2bb38a"
 Part = Literal["walk", "stand", "cycle", "tails", "hopper", "stepping", "opensim"]
 
@@ -114,11 +115,11 @@ def measure(options: Options, release: Path) -> None:
     if "stand" in options.parts:
         contenders = {
             "Stable-Baselines3, 20 official servers": theirs("official", sized(TEAMS, 20, 256, 2), 2),
-            "ppomux, 20 official servers": ours(f"{TEAMS} --server official", 20, 256, 2),
+            "ppomux, 20 official servers": ours(f"{TEAMS} {ADAM} --server official", 20, 256, 2),
             "the release, fast server, 20 envs": ours(TEAMS, 20, 256, 4, release),
-            "ppomux, fast server, 20 envs": ours(TEAMS, 20, 256, 4),
-            "ppomux, fast server, 20 envs, draft physics": ours(f"{TEAMS} --physics draft", 20, 256, 4),
-            "ppomux, fast server, 1,000 envs × 8 steps": ours(TEAMS, 1000, 8, 3),
+            "ppomux, fast server, 20 envs": ours(f"{TEAMS} {ADAM}", 20, 256, 4),
+            "ppomux, fast server, 20 envs, draft physics": ours(f"{TEAMS} {ADAM} --physics draft", 20, 256, 4),
+            "ppomux, fast server, 1,000 envs × 8 steps": ours(f"{TEAMS} {ADAM}", 1000, 8, 3),
         }
         compare("T1Stand-v0", contenders, rounds)
     if "cycle" in options.parts:
@@ -134,7 +135,7 @@ def measure(options: Options, release: Path) -> None:
     for title, makers in stepping.TABLES.items() if "stepping" in options.parts else ():
         stepping.compare(title, makers, 5 * rounds)
     if "hopper" in options.parts:
-        hopper = sized("--env-id Hopper-v4", 8, 256, 8, minibatch=None)
+        hopper = sized(f"--env-id Hopper-v4 {ADAM}", 8, 256, 8, minibatch=None)
         contenders = {
             "Stable-Baselines3, DummyVecEnv": theirs("dummy", hopper, 4),
             "Stable-Baselines3, SubprocVecEnv": theirs("subproc", hopper, 4),

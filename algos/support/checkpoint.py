@@ -27,7 +27,7 @@ from ppomux.net.errors import PpomuxError
 
 FORMAT_VERSION = 3
 Checkpoint = dict[str, Any]  # once loaded, it also has the `path` that it came from
-# Flags that earlier releases lacked, each with the value at which their runs learned.
+# Flags that earlier releases and copies of their files lack, each with the value at which those learn.
 ADDED_FLAGS = {"bounds_coef": 0.0, "optimizer": "adam", "noise_fade": 0.0}
 _KEYS = "algorithm args step agent optimizer observation_space action_space description best_return recent_episodes"
 # Format 1 let NumPy's values and paths in. These build only data.
@@ -79,6 +79,7 @@ def load(path: Path) -> Checkpoint:
     saved["path"] = path
     for migrate in (_from_format_1, _from_format_2)[int(version or 0) - 1 :]:
         migrate(saved)
+    saved["args"] = ADDED_FLAGS | saved["args"]
     return saved
 
 
@@ -153,15 +154,14 @@ def with_todays_names(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def _from_format_2(saved: Checkpoint) -> None:
     joined = saved["description"][wiring.KEY] = wiring.BEFORE_FORMAT_3 | saved["description"].get(wiring.KEY, {})
-    args = with_todays_names(saved["args"]) | {name: joined[name] for name in ("scale_actions", "critic_norm")}
-    saved["args"] = ADDED_FLAGS | args
+    saved["args"] = with_todays_names(saved["args"]) | {name: joined[name] for name in ("scale_actions", "critic_norm")}
     saved["best"] = {"step": None, "ahead": True}  # such a folder always meant its best.pt
 
 
 def _from_format_1(saved: Checkpoint) -> None:
     saved |= {key: plain(saved[key], key) for key in ("args", "description", "best_return", "recent_episodes")}
     saved["args"]["env_kwargs"] = tuple(map(_format_1_item, saved["args"].get("env_kwargs", ())))
-    saved["args"] |= {"desired_kl": None, "bounds_coef": 0.0}
+    saved["args"] |= {"desired_kl": None}
     saved["description"][wiring.KEY] = dict(vars(wiring.FORMAT_1))
     saved |= {"origin": _format_1_origin(saved["algorithm"], saved["path"]), "signature": None}
 

@@ -135,7 +135,8 @@ def _tuned(args_class: type[RunArgs], env_id: str) -> dict[str, Any]:
     if args_class.tuned is not None:
         return {n: value for n, value in tuned.items() if n in (*args_class.tuned, *recipe.SETTINGS, "scale_actions")}
     for name in tuned.keys() - flags.declared(args_class).keys():
-        warn_once(f"{env_id} has a default for {name}, which {args_class.algorithm} has no flag for")
+        if (name, tuned[name]) not in checkpoint.ADDED_FLAGS.items():  # that is how it learns anyway
+            warn_once(f"{env_id} has a default for {name}, which {args_class.algorithm} has no flag for")
     return tuned
 
 

@@ -1,6 +1,7 @@
 """Each PPO file tells all about its learning, and the three agree wherever they can."""
 
 import ast
+import math
 import re
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def definitions(module):
 def test_what_the_files_share_is_identical(other, also_different):
     first, second = definitions(ppo_continuous), definitions(other)
     shared = first.keys() - DIFFERENT - also_different
-    assert {"gae", "steer", "Normalizer", "decay"} <= shared
+    assert {"gae", "steer", "fade", "decay"} <= shared
     assert {name: first[name] for name in shared} == {name: second[name] for name in shared}
 
 
@@ -69,6 +70,14 @@ def test_weight_decay_reaches_every_weight_of_the_actor_and_no_other(module):
     plain, decayed = (torch.load(package.train(**toy, weight_decay=w).folder / "last.pt")["agent"] for w in (0, 1e8))
     changed = {name for name in plain if not torch.allclose(plain[name], decayed[name])}
     assert changed == {name for name in plain if "actor" in name and "weight" in name}
+
+
+@pytest.mark.parametrize("module", FILES)
+def test_the_noise_fades_by_the_whole_amount_and_mostly_late(module):
+    toy = TOY | {"algorithm": module.Args.algorithm, "env_id": COUNTER, "total_timesteps": 120, "init_log_std": 0}
+    curves = read_curves(package.train(**toy, learning_rate=0, noise_fade=2).folder)
+    expected = [math.exp(-2 * (step / 120) ** 3) for step in (32, 64, 96, 120)]  # the last update overshoots the end
+    assert [point.value for point in curves["policy/noise"]] == pytest.approx(expected, rel=1e-5)
 
 
 def test_help_has_the_learning_flags_first_and_in_groups(ppomux, capsys):

@@ -47,6 +47,8 @@ class Walk(Skill[Gait]):
         "num_steps": 128,
         "num_minibatches": 4,
         "update_epochs": 4,
+        "optimizer": "adam",
+        "noise_fade": 0.0,
         "learning_rate": 2e-3,
         "desired_kl": 0.07,
         "gamma": 0.96,  # looking further ahead, it fears falls so much that it learns its speeds late
