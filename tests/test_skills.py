@@ -130,9 +130,9 @@ def test_a_search_runs_once_and_its_motion_stays_with_the_run(monkeypatch, capsy
         assert "search for motion" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("argument", ["motion=[1,2]", "walk=nowhere.npz"])
-def test_a_wrong_argument_of_the_get_up_is_named(argument, refusal):
-    assert argument[:4] in refusal(f"train --env-id T1GetUp-v0 --env-kwargs {argument}")
+@pytest.mark.parametrize(("argument", "cause"), [("motion=[1,2]", "motion"), ("walk=no.npz", "no.npz: No such file")])
+def test_a_wrong_argument_of_the_get_up_is_named(argument, cause, refusal):
+    assert cause in refusal(f"train --env-id T1GetUp-v0 --env-kwargs {argument}")
 
 
 def test_the_docs_loop_walks_on_a_stock_server():

@@ -43,7 +43,9 @@ class Frozen:
                 raise PpomuxError(f"{self._path} is for {metadata['env_id']}, which is not a skill that is known here")
             self._controller = task(1, **_own_arguments(metadata)).tuned_controller()
             layers.act(self._layers, np.zeros((1, len(self._controller.mirror))))
-        except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile):
+        except OSError as error:
+            raise PpomuxError(f"cannot read the skill {self._path}: {error.strerror}") from None
+        except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
             raise PpomuxError(f"{self._path} is neither a skill file nor the .npz export of a skill") from None
         self.kp, self.kd, self._step = np.array(metadata["kp"]), np.array(metadata["kd"]), self._step_layers
         return self._controller.command_size, self._controller.state_size

@@ -29,6 +29,7 @@ def test_every_view_is_there_and_a_resumed_run_is_one_run(algorithm):
     flags = {
         "env_kwargs": {"shade": 90, "length": 7, "note": odd},
         "init_log_std": 0,
+        "noise_fade": 0,
         "learning_rate": 0,
         "animate": True,
     }

@@ -156,7 +156,7 @@ class Grown(gym.ObservationWrapper):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_new_inputs_start_without_effect_and_in_their_own_scale(algorithm):
-    module, flags = load_algorithm(algorithm), f"--env-id Pendulum-v1 {SMALL} --total-timesteps 64"
+    module, flags = load_algorithm(algorithm), f"--env-id Pendulum-v1 {SMALL} --total-timesteps 64 --noise-fade 0"
     train(f"{flags} --run-dir old", module)
     train(
         f"{flags} --run-dir new --init-from old --wrappers {__name__}:Grown --total-timesteps 1 --learning-rate 0",

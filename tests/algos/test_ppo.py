@@ -153,7 +153,7 @@ def test_a_rate_far_too_high_is_steered_down_and_a_resumed_run_goes_on_from_ther
 
 def test_the_clipped_value_loss_takes_the_worse_error():
     batch = {"values": torch.zeros(2), "returns": torch.ones(2)}
-    loss = ppo.critic_loss(torch.tensor([0.9, -1.0]), batch, ppo.Args())
+    loss = ppo.critic_loss(torch.tensor([0.9, -1.0]), batch, ppo.Args(vf_clip_coef=None))
     assert loss == pytest.approx(0.5 * (0.8**2 + 2**2) / 2)
     loss = ppo.critic_loss(torch.tensor([0.9, -1.0]), batch, ppo.Args(vf_clip_coef=0.5, clip_coef=0.1))
     assert loss == pytest.approx(0.5 * (0.5**2 + 2**2) / 2)
@@ -208,7 +208,8 @@ def test_only_a_mean_beyond_its_bounds_is_pulled_back():
     agent.actor[-1].bias.data = means[1]
     batch = {name: torch.zeros(1) for name in ("advantages", "values", "returns", "log_probs")}
     batch |= {"obs": torch.zeros(1, 2), "critic_obs": torch.zeros(1, 2), "actions": means[1:]}
-    assert ppo.ppo_loss(agent, batch, ppo.Args(bounds_coef=2))[0].item() == pytest.approx(2 * (0.25 + 9 + 1))
+    loss, _ = ppo.ppo_loss(agent, batch, ppo.Args(bounds_coef=2, ent_coef=0))
+    assert loss.item() == pytest.approx(2 * (0.25 + 9 + 1))
 
 
 def test_the_normalizer_equals_the_moments_of_all_it_has_seen():

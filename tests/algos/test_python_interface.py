@@ -144,8 +144,9 @@ def test_ambiguous_values_are_refused(item):
 
 def test_init_from_keeps_the_inputs_scale_and_takes_a_new_noise():
     package.train(**TOY, norm_obs=False, run_dir="run")
+    frozen = TOY | {"learning_rate": 0, "noise_fade": 0}
     kept, changed = (
-        checkpoint.load(package.train(**TOY, init_from="run", learning_rate=0, **noise).folder / "last.pt")["agent"]
+        checkpoint.load(package.train(**frozen, init_from="run", **noise).folder / "last.pt")["agent"]
         for noise in ({}, {"init_log_std": ppo.Args.init_log_std})
     )
     assert kept["obs_normalizer.count"] == 0 and kept["log_std"] != changed["log_std"] == ppo.Args.init_log_std

@@ -125,9 +125,9 @@ def test_physics_that_diverges_spoils_one_world_until_its_reset(draft):
     worlds._motion[1] = 1e12
     for _ in range(2):
         worlds.step(ALL)
-        assert np.isnan(worlds.sensed).all(1).tolist() == [False, True, False]
+        assert np.isnan(worlds.sensed[:, 0]).all(1).tolist() == [False, True, False]
     assert worlds.pose[2, 0, :3] == pytest.approx([-3, 21, 0.67], abs=0.02)
-    worlds.reset(1, binary.Reset(np.ones(46).tobytes(), [-5, 0, 0], 1, np.zeros((4, 23)), None))
+    worlds.reset(1, binary.Reset(np.ones(46).tobytes(), [-5, 0, 0], 1, np.zeros((4, 23)), ()))
     assert worlds.sensed[1, 0, 4:6] == pytest.approx([-5, 0], abs=0.02)
 
 
