@@ -103,7 +103,7 @@ class Args(RunArgs):
     """passes over a rollout"""
     num_minibatches: Minibatches = 4
     """gradient steps per pass over a rollout"""
-    optimizer: Literal["soap", "adam"] = "soap"
+    optimizer: Literal["soap", "adam"] = "adam"
     """SOAP is Adam with a layer's inputs and outputs decorrelated: a step costs more, and learns more"""
     learning_rate: NonNegative = 1e-3
     """the step size at the start, and the most that it gets"""
