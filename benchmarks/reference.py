@@ -12,8 +12,15 @@ import sys
 from pathlib import Path
 
 NO_VELOCITY = "benchmarks.no_velocity"
+SHORT = "--vary env-id Hopper-v4 Walker2d-v4 HalfCheetah-v4 --total-timesteps 3e5"
+LEFT_OUT = ["--optimizer adam", "--noise-fade 0", "--ent-coef 0", "--weight-decay 0", "--no-critic-norm"]
+LEFT_OUT += ["--bounds-coef 0", "--desired-kl None"]
 SUITES = {
     "mujoco": ["--vary env-id Hopper-v4 Walker2d-v4 HalfCheetah-v4 Ant-v4 Humanoid-v4 --total-timesteps 1e6"],
+    "additions": [f"{SHORT} {flags}" for flags in ("", *LEFT_OUT)],
+    "untuned": [
+        "--vary env-id Pendulum-v1 InvertedDoublePendulum-v5 Reacher-v5 Pusher-v5 Swimmer-v5 --total-timesteps 2e5"
+    ],
     "discrete": ["--vary env-id CartPole-v1 Acrobot-v1 --algorithm ppo_hybrid --total-timesteps 5e5"],
     "memory": [
         f"--env-id {NO_VELOCITY}:CartPoleNoVelocity-v1 --vary algorithm ppo_recurrent ppo_hybrid --total-timesteps 2e5",
