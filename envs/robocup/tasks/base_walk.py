@@ -54,14 +54,18 @@ class BaseWalk(Walk):
     controller_class = BaseWalkController
     observation_limit = 10.0
     draft_physics = None  # a team's walk suits the exact model, and fine-tuning should keep it so
-    practice_chance = 0.0
-    defaults: ClassVar = Walk.defaults | {  # calmer than the walk's, which would spoil a policy that works
+    has_lessons = False
+    defaults: ClassVar = {  # calmer than the walk's, which would spoil a policy that works
         "total_timesteps": 2_500_000,
         "num_envs": 40,
         "update_epochs": 5,
+        "optimizer": "adam",
         "learning_rate": 5e-4,
         "desired_kl": 0.04,
         "gamma": 0.985,
+        "gae_lambda": 0.92,
+        "vf_clip_coef": 0.5,
+        "noise_fade": 0.0,
         "ent_coef": 0.0,
         "final_ent_scale": 1.0,
         "weight_decay": 0.0,

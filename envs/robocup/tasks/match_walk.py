@@ -109,13 +109,21 @@ class MatchWalk(Walk):
     controller_class = MatchWalkController
     draft_physics = replace(DRAFT, substeps=3)  # its quick steps need finer physics
     eval_trials = Trials("walk", table(), options=WALK_TRIALS.options)
-    defaults: ClassVar = Walk.defaults | {
+    has_lessons = False
+    defaults: ClassVar = {
         "total_timesteps": 8_000_000,
         "num_envs": 64,
         "num_steps": 64,
+        "num_minibatches": 4,
         "update_epochs": 5,
+        "optimizer": "adam",
+        "learning_rate": 2e-3,
         "desired_kl": 0.06,
         "gamma": 0.97,
+        "gae_lambda": 0.92,
+        "vf_clip_coef": 0.5,
+        "init_log_std": -1.0,
+        "noise_fade": 0.0,
         "ent_coef": 0.006,
         "final_ent_scale": -0.5,
         "weight_decay": 0.04,

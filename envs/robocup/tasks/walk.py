@@ -18,8 +18,10 @@ from ppomux.envs.trials import Trials
 COMMAND_STEPS = 150  # between two random commands
 MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of the trials
 ZERO_CHANCE = (0.25, 0.4, 0.4)  # that a part of a random command is 0, so that pure commands get practice
+# It learns a command's gait much sooner if that holds for long. The changes between commands can be learned last.
+LONG_COMMAND_STEPS, LONG_UNTIL = 400, 0.85  # the latter is a share of the training
 # Uniform commands leave it stuck near 1 m/s, and slow to turn. So once it can walk, it practises its range's ends.
-PRACTICE_FROM = 0.3  # the share of the training after which that practice begins
+PRACTICE_FROM, PRACTICE_CHANCE = 0.25, 0.4  # the share of the training after which that practice begins
 PRACTICE = [(1.35, 1.6)] * 3 + [(-0.6, -0.3)]  # m/s
 SPIN_SHARE, SPIN = 0.2, (0.6, 1.0)  # the share of the practice that turns on the spot, and its rad/s
 
@@ -40,24 +42,21 @@ class Walk(Skill[Gait]):
     controller_class: ClassVar[type[WalkController]] = WalkController
     draft_physics: ClassVar[Draft | None] = DRAFT
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
-    practice_chance: ClassVar[float] = 0.45
+    has_lessons: ClassVar[bool] = True  # the long commands and the practice above
     defaults: ClassVar = {
-        "total_timesteps": 2_300_000,
+        "total_timesteps": 1_350_000,
         "num_envs": 20,
-        "num_steps": 128,
-        "num_minibatches": 4,
-        "update_epochs": 4,
-        "optimizer": "adam",
-        "noise_fade": 0.0,
-        "learning_rate": 2e-3,
-        "desired_kl": 0.07,
-        "gamma": 0.96,  # looking further ahead, it fears falls so much that it learns its speeds late
-        "gae_lambda": 0.92,
-        "vf_clip_coef": 0.5,
-        "ent_coef": 0.014,  # much noise finds the sprint,
-        "final_ent_scale": -0.6,  # and little noise makes the speeds precise
-        "weight_decay": 0.08,
-        "init_log_std": -1.0,
+        "num_steps": 64,
+        "num_minibatches": 2,
+        "update_epochs": 3,
+        "learning_rate": 3.5e-3,
+        "desired_kl": 0.12,
+        "gamma": 0.965,  # looking further ahead, it fears falls so much that it learns its speeds late
+        "gae_lambda": 0.86,
+        "vf_clip_coef": 0.6,
+        "ent_coef": 0.013,  # much noise finds the sprint
+        "init_log_std": -1.3,
+        "noise_fade": 0.0,  # with too little, it comes to rely on the draft's errors
         "hidden": (64, 64),  # wider layers walk no better, and make the update far dearer
         "critic_norm": False,  # in so short a run it only costs time
         "eval_interval": 800_000,
@@ -100,7 +99,8 @@ class Walk(Skill[Gait]):
 
     def steer(self, ids: np.ndarray, percept: Percept) -> None:
         """Set `wanted`. It runs after every step."""
-        for env in ids[self.steps[ids] % COMMAND_STEPS == 0]:
+        period = LONG_COMMAND_STEPS if self.has_lessons and self.training_progress < LONG_UNTIL else COMMAND_STEPS
+        for env in ids[self.steps[ids] % period == 0]:
             if not self.fixed[env]:
                 self.wanted[env] = self.random_command(env)
 
@@ -132,7 +132,7 @@ class Walk(Skill[Gait]):
         if self._in_trials[env] if self.moderate is None else self.moderate:
             return rng.uniform(MODERATE_LOW, MODERATE_HIGH) * (rng.random(3) > ZERO_CHANCE)
         command = rng.uniform(COMMAND_LOW, COMMAND_HIGH) * (rng.random(3) > ZERO_CHANCE)
-        if PRACTICE_FROM < self.training_progress < 1 and rng.random() < self.practice_chance:
+        if self.has_lessons and PRACTICE_FROM < self.training_progress < 1 and rng.random() < PRACTICE_CHANCE:
             if rng.random() < SPIN_SHARE:
                 return np.array([0, 0, rng.choice((-1, 1)) * rng.uniform(*SPIN)])
             command[0] = rng.uniform(*rng.choice(PRACTICE))
