@@ -19,9 +19,9 @@ COMMAND_STEPS = 150  # between two random commands
 MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of the trials
 ZERO_CHANCE = (0.25, 0.4, 0.4)  # that a part of a random command is 0, so that pure commands get practice
 # It learns a command's gait much sooner if that holds for long. The changes between commands can be learned last.
-LONG_COMMAND_STEPS, LONG_UNTIL = 400, 0.85  # the latter is a share of the training
+LONG_COMMAND_STEPS, LONG_UNTIL = 400, 0.75  # the latter is a share of the training
 # Uniform commands leave it stuck near 1 m/s, and slow to turn. So once it can walk, it practises its range's ends.
-PRACTICE_FROM, PRACTICE_CHANCE = 0.25, 0.4  # the share of the training after which that practice begins
+PRACTICE_FROM, PRACTICE_CHANCE = 0.25, 0.45  # the share of the training after which that practice begins
 PRACTICE = [(1.35, 1.6)] * 3 + [(-0.6, -0.3)]  # m/s
 SPIN_SHARE, SPIN = 0.2, (0.6, 1.0)  # the share of the practice that turns on the spot, and its rad/s
 
@@ -51,10 +51,11 @@ class Walk(Skill[Gait]):
         "update_epochs": 3,
         "learning_rate": 3.5e-3,
         "desired_kl": 0.12,
-        "gamma": 0.965,  # looking further ahead, it fears falls so much that it learns its speeds late
-        "gae_lambda": 0.86,
+        "gamma": 0.962,  # looking further ahead, it fears falls so much that it learns its speeds late
+        "gae_lambda": 0.88,
         "vf_clip_coef": 0.6,
-        "ent_coef": 0.013,  # much noise finds the sprint
+        "ent_coef": 0.015,  # much noise finds the sprint,
+        "final_ent_scale": -0.2,  # and less makes the speeds precise
         "init_log_std": -1.3,
         "noise_fade": 0.0,  # with too little, it comes to rely on the draft's errors
         "hidden": (64, 64),  # wider layers walk no better, and make the update far dearer
@@ -135,7 +136,7 @@ class Walk(Skill[Gait]):
         if self.has_lessons and PRACTICE_FROM < self.training_progress < 1 and rng.random() < PRACTICE_CHANCE:
             if rng.random() < SPIN_SHARE:
                 return np.array([0, 0, rng.choice((-1, 1)) * rng.uniform(*SPIN)])
-            command[0] = rng.uniform(*rng.choice(PRACTICE))
+            command = np.append(rng.uniform(*rng.choice(PRACTICE)), command[1:] / 2)
         command[1:] *= np.clip(1.25 - 0.7 * command[0], 0.25, 1)  # no sharp turns at a run
         return command
 
