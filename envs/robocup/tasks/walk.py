@@ -18,10 +18,9 @@ from ppomux.envs.trials import Trials
 COMMAND_STEPS = 150  # between two random commands
 MODERATE_LOW, MODERATE_HIGH = (-0.4, -0.3, -0.8), (1.0, 0.3, 0.8)  # the range of the trials
 ZERO_CHANCE = (0.25, 0.4, 0.4)  # that a part of a random command is 0, so that pure commands get practice
-# It learns a command's gait much sooner if that holds for long. The changes between commands can be learned last.
-LONG_COMMAND_STEPS, LONG_UNTIL = 400, 0.75  # the latter is a share of the training
+LONG_COMMAND_STEPS = 400  # in training: it learns a command's gait much sooner if that holds for long
 # Uniform commands leave it stuck near 1 m/s, and slow to turn. So once it can walk, it practises its range's ends.
-PRACTICE_FROM, PRACTICE_CHANCE = 0.25, 0.45  # the share of the training after which that practice begins
+PRACTICE_FROM, PRACTICE_CHANCE = 0.25, 0.4  # the share of the training after which that practice begins
 PRACTICE = [(1.35, 1.6)] * 3 + [(-0.6, -0.3)]  # m/s
 SPIN_SHARE, SPIN = 0.2, (0.6, 1.0)  # the share of the practice that turns on the spot, and its rad/s
 
@@ -51,11 +50,11 @@ class Walk(Skill[Gait]):
         "update_epochs": 3,
         "learning_rate": 3.5e-3,
         "desired_kl": 0.12,
-        "gamma": 0.962,  # looking further ahead, it fears falls so much that it learns its speeds late
-        "gae_lambda": 0.88,
+        "gamma": 0.965,  # looking further ahead, it fears falls so much that it learns its speeds late
+        "gae_lambda": 0.86,
         "vf_clip_coef": 0.6,
-        "ent_coef": 0.015,  # much noise finds the sprint,
-        "final_ent_scale": -0.2,  # and less makes the speeds precise
+        "ent_coef": 0.013,  # much noise finds the sprint
+        "final_ent_scale": 0.3,
         "init_log_std": -1.3,
         "noise_fade": 0.0,  # with too little, it comes to rely on the draft's errors
         "hidden": (64, 64),  # wider layers walk no better, and make the update far dearer
@@ -100,7 +99,7 @@ class Walk(Skill[Gait]):
 
     def steer(self, ids: np.ndarray, percept: Percept) -> None:
         """Set `wanted`. It runs after every step."""
-        period = LONG_COMMAND_STEPS if self.has_lessons and self.training_progress < LONG_UNTIL else COMMAND_STEPS
+        period = LONG_COMMAND_STEPS if self.has_lessons and self.training_progress < 1 else COMMAND_STEPS
         for env in ids[self.steps[ids] % period == 0]:
             if not self.fixed[env]:
                 self.wanted[env] = self.random_command(env)
