@@ -59,7 +59,7 @@ class Args(RunArgs):
     """the layer widths of the actor, and of the critic"""
     critic_norm: bool = True
     """standardise the critic's layers, which keeps it able to follow a policy that goes on changing"""
-    init_log_std: Finite = -1.0
+    init_log_std: Finite = -0.6
     """the log of the action noise at the start"""
     noise_fade: NonNegative = 0.6
     """lower the log of that noise by this much in all, most of it late in the run"""
