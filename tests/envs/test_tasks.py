@@ -86,7 +86,7 @@ def test_a_mirrored_robot_half_a_gait_later_looks_and_earns_the_same():
 
 
 @pytest.mark.parametrize(
-    ("progress", "sprints", "spins"), [(0.2, 0.085, 0.024), (0.5, 0.317, 0.103), (1, 0.085, 0.024)]
+    ("progress", "sprints", "spins"), [(0.2, 0.085, 0.024), (0.5, 0.291, 0.094), (1, 0.085, 0.024)]
 )
 def test_the_walk_practises_sprints_and_spins_only_later_in_a_training(progress, sprints, spins):
     task, commands = Walk(1), []
