@@ -43,7 +43,7 @@ class Walk(Skill[Gait]):
     eval_trials: ClassVar[Trials | None] = WALK_TRIALS
     has_lessons: ClassVar[bool] = True  # the long commands and the practice above
     defaults: ClassVar = {
-        "total_timesteps": 1_300_000,
+        "total_timesteps": 1_250_000,
         "num_envs": 20,
         "num_steps": 64,
         "num_minibatches": 2,
@@ -59,7 +59,8 @@ class Walk(Skill[Gait]):
         "noise_fade": 0.0,  # with too little, it comes to rely on the draft's errors
         "hidden": (64, 64),  # wider layers walk no better, and make the update far dearer
         "critic_norm": False,  # in so short a run it only costs time
-        "eval_interval": 1_300_000,
+        "eval_interval": 1_250_000,
+        "eval_episodes": 4,
     }
     weights = {  # noqa: RUF012
         "alive": 0.5,
