@@ -44,4 +44,5 @@ def play(env_id, act, steps):
 
 def checkpoints(root):
     folders = sorted((root / "tests/fixtures/format-1").iterdir())
-    return {"walk": root / "runs/pretrained/t1_walk.pt"} | {folder.name: folder / "last.pt" for folder in folders}
+    walk = root / "tests/fixtures/release-0.1/t1_walk.pt"
+    return {"walk": walk} | {folder.name: folder / "last.pt" for folder in folders}

@@ -10,7 +10,7 @@ import torch
 
 import ppomux
 from ppomux import envs
-from tests.helpers import PRETRAINED, ROOT, load_agent
+from tests.helpers import ROOT, load_agent
 from tests.released import record
 
 PINS = ROOT / "tests/fixtures/release-0.1"
@@ -57,8 +57,8 @@ def test_a_released_checkpoint_gives_its_released_actions(name, path):
     assert actions.detach().numpy() == pytest.approx(pin[f"{name}/action"], abs=1e-5)
 
 
-def test_the_shipped_export_gives_the_released_actions():
-    pin, session = np.load(PINS / "policies.npz"), onnxruntime.InferenceSession(PRETRAINED / "t1_walk.onnx")
+def test_a_released_export_gives_its_released_actions():
+    pin, session = np.load(PINS / "policies.npz"), onnxruntime.InferenceSession(PINS / "t1_walk.onnx")
     assert session.run(["action"], {"obs": pin["walk/obs"]})[0] == pytest.approx(pin["walk/action"], abs=1e-4)
 
 
