@@ -42,6 +42,8 @@ def test_an_export_alone_matches_torch(suffix, ppomux):
         session = onnxruntime.InferenceSession("policy.onnx")
         (actions,) = session.run(["action"], {"obs": obs})
         metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+        (shipped,) = onnxruntime.InferenceSession(PRETRAINED / "t1_walk.onnx").run(["action"], {"obs": obs})
+        assert shipped == pytest.approx(actions, abs=1e-5)
         assert onnx.load("policy.onnx").ir_version == onnx.load(PRETRAINED / "t1_walk.onnx").ir_version == 8
         assert str(ROOT).encode() not in Path("policy.onnx").read_bytes()
     else:

@@ -115,7 +115,8 @@ class Filling(WalkController):
 def test_what_a_file_could_not_hold_is_refused(body, cause, refusal):
     saved = torch.load(PRETRAINED / "t1_walk.pt")
     saved["args"]["env_id"] = env_id = f"Odd{len(cause)}-v0"
-    package.register_task(env_id, type("Odd", (package.Walk,), body))
+    package.register_task(env_id, odd := type("Odd", (package.Walk,), body))
+    saved["description"]["fingerprint"] = odd(1).fingerprint()  # as if it had been trained on that task
     torch.save(saved, "odd.pt")
     assert cause in refusal("export odd.pt --skill --out odd.onnx")
 

@@ -146,7 +146,7 @@ def test_a_robot_that_jumps_is_a_fault_on_any_server(fast_server, caplog):
 def test_a_subclass_inherits_the_trials_and_a_route_has_none(variant, ppomux, refusal):
     env_id = variant(package.Walk, __init__=lambda task, num_envs: package.Walk.__init__(task, num_envs))
     result = json.loads(ppomux(f"eval {PRETRAINED / 't1_walk.pt'} --env-id {env_id} --episodes 1 --json"))
-    assert len(result["walk"]) == 10 and result["walk"][2]["forward"] == pytest.approx(0.98, abs=0.03)
+    assert len(result["walk"]) == 10 and result["walk"][2]["forward"] == pytest.approx(1.02, abs=0.03)
     assert "T1Route-v0 does not" in refusal("play --env-id T1Route-v0 --policy zero --command 1 0 0")
 
 

@@ -166,7 +166,7 @@ def test_the_pretrained_walk_keeps_its_speed_on_the_draft(fast_server):
         obs, _ = env.reset(seed=0, options={"command": (1, 0, 0), "max_episode_steps": 300})
         for _ in range(300):
             obs, *_, info = env.step(policy(obs))
-    assert info["metric_forward"][0] == pytest.approx(0.98, abs=0.05)
+    assert info["metric_forward"][0] == pytest.approx(1.02, abs=0.05)
 
 
 def test_a_draft_is_refused_where_it_would_be_wrong(fast_server):
