@@ -157,9 +157,8 @@ def test_init_from_keeps_the_inputs_scale_and_takes_a_new_noise():
 
 def test_load_takes_one_raw_observation_or_a_batch():
     policy, obs = package.load(PRETRAINED / "t1_walk.pt"), np.random.default_rng(0).normal(size=(3, 54))
-    expected = load_agent(PRETRAINED / "t1_walk.pt")(torch.tensor(obs).float()).detach().numpy()
-    assert policy(obs) == pytest.approx(expected, abs=1e-5)
-    assert policy(list(obs[1])) == pytest.approx(expected[1], abs=1e-5)
+    expected = load_agent(PRETRAINED / "t1_walk.pt")(torch.tensor(obs)).detach().numpy()
+    assert policy(obs) == pytest.approx(expected) and policy(list(obs[1])) == pytest.approx(expected[1], abs=1e-5)
     with pytest.raises(package.PpomuxError, match=r"shape \(53,\)"):
         policy(obs[0, 1:])
 
