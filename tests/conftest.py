@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -10,6 +11,11 @@ from tests.helpers import served
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """What the tests have imported lives to the end, so the garbage collector need not search it again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

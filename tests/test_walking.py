@@ -6,13 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import PPOMUX, PRETRAINED, SMALL, docs_code
 
 WALK = PRETRAINED / "t1_walk.pt"
 
 
-def test_the_pretrained_walk_passes_the_table_on_the_official_server(ppomux):
-    rows = json.loads(ppomux(f"eval {WALK} --server official --episodes 2 --num-envs 2 --json"))["walk"]
+def test_the_pretrained_walk_passes_the_table(ppomux):
+    rows = json.loads(ppomux(f"eval {WALK} --episodes 10 --num-envs 10 --json"))["walk"]
     assert len(rows) == 10 and [row for row in rows if not row["passed"]] == []
 
 
@@ -21,8 +23,9 @@ def test_the_bare_stride_fails_the_table(ppomux):
     assert re.search(r"forward 1.0 m/s .* FAIL", output)
 
 
-def test_the_pretrained_walk_completes_routes(ppomux):
-    assert json.loads(ppomux(f"eval {WALK} --env-id T1Route-v0 --episodes 10 --json"))["metrics"]["completed"] >= 0.9
+@pytest.mark.parametrize("flags", ["--episodes 10", "--episodes 1 --num-envs 1 --server official"])
+def test_the_pretrained_walk_completes_routes(ppomux, flags):
+    assert json.loads(ppomux(f"eval {WALK} --env-id T1Route-v0 {flags} --json"))["metrics"]["completed"] >= 0.9
 
 
 def test_the_docs_example_task_trains_from_another_folder():

@@ -138,6 +138,7 @@ def test_side_channels_objectives_and_a_late_behaviour(game):
     arguments = {"path": game, "args": "--agents 2 --short 4 --bystanders 3", "behavior": "Bystander"}
     arguments |= {"time_scale": 7, "parameters": {"gravity": 2.5}, "side_channels": f"{__name__}:Shouts"}
     flags = {"num_envs": 2, "num_steps": 32, "total_timesteps": 64, "hidden": (8,), "spread_result": True}
+    flags |= {"eval_interval": 0, "animate": False}
     result = package.train(algorithm="ppo_hybrid", env_id="Unity-v0", env_kwargs=arguments, **flags)
     last = {tag: points[-1].value for tag, points in read_curves(result.folder).items()}
     assert (last["stats/time_scale"], last["stats/gravity"], last["stats/heard"]) == (7, 2.5, 1)
