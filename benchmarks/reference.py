@@ -14,10 +14,11 @@ from pathlib import Path
 NO_VELOCITY = "benchmarks.no_velocity"
 SHORT = "--vary env-id Hopper-v4 Walker2d-v4 HalfCheetah-v4 --total-timesteps 3e5"
 LEFT_OUT = ["--optimizer adam", "--noise-fade 0", "--ent-coef 0", "--weight-decay 0", "--no-critic-norm"]
-LEFT_OUT += ["--bounds-coef 0", "--desired-kl None"]
+LEFT_OUT += ["--bounds-coef 0"]
+STEERED = "--env-id Humanoid-v4 --total-timesteps 3e5 --vary desired-kl 0.09 None"  # no other env reaches that KL
 SUITES = {
     "mujoco": ["--vary env-id Hopper-v4 Walker2d-v4 HalfCheetah-v4 Ant-v4 Humanoid-v4 --total-timesteps 1e6"],
-    "additions": [f"{SHORT} {flags}" for flags in ("", *LEFT_OUT)],
+    "additions": [*(f"{SHORT} {flags}" for flags in ("", *LEFT_OUT)), STEERED],
     "untuned": [
         "--vary env-id Pendulum-v1 InvertedDoublePendulum-v5 Reacher-v5 Pusher-v5 Swimmer-v5 --total-timesteps 2e5"
     ],
