@@ -14,8 +14,8 @@ from ppomux.net.errors import PpomuxError
 class Masks:
     def __init__(self, action_space: gym.Space) -> None:
         self._space = action_space
-        self._options = _options(action_space)
-        self.size = sum(self._options)
+        options = _options(action_space)
+        self.size, self._firsts = sum(options), np.cumsum([0, *options[:-1]])
 
     def flat(self, mask: Any, *, ended: bool = False) -> np.ndarray:
         """Takes a flat mask, one per choice, or Gymnasium's nested form. After an ending, nothing need be legal."""
@@ -25,9 +25,9 @@ class Masks:
             raise PpomuxError(f"the action mask {_shown(mask)} does not fit {one_line(self._space)}") from None
         if len(row) != self.size:
             raise PpomuxError(f"action_mask has {len(row)} entries, but there are {self.size} options")
-        if row.dtype.kind not in "biuf" or not (row >= 0).all():
+        if row.dtype.kind not in "biuf" or not row.min(initial=0) >= 0:
             raise PpomuxError(f"the action mask must hold 1 for legal and 0 for illegal, got {_shown(mask)}")
-        if self.size and not ended and not np.maximum.reduceat(row, np.cumsum([0, *self._options[:-1]])).all():
+        if self.size and not ended and not np.maximum.reduceat(row, self._firsts).all():
             raise PpomuxError(f"the action mask {_shown(mask)} leaves a choice without a legal option")
         return row
 
