@@ -12,7 +12,7 @@ train: .venv/core.done
 
 # The tests start hundreds of processes, which should not each compile the source.
 test: .venv/dev.done
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev.done links
 	$(BIN)/ruff check .
