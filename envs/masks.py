@@ -25,7 +25,7 @@ class Masks:
             raise PpomuxError(f"the action mask {_shown(mask)} does not fit {one_line(self._space)}") from None
         if len(row) != self.size:
             raise PpomuxError(f"action_mask has {len(row)} entries, but there are {self.size} options")
-        if row.dtype.kind not in "biuf" or not row.min(initial=0) >= 0:
+        if row.dtype.kind not in "biuf" or not (row >= 0).all():
             raise PpomuxError(f"the action mask must hold 1 for legal and 0 for illegal, got {_shown(mask)}")
         if self.size and not ended and not np.maximum.reduceat(row, self._firsts).all():
             raise PpomuxError(f"the action mask {_shown(mask)} leaves a choice without a legal option")
