@@ -128,21 +128,26 @@ def served(*flags):
 
 
 @contextlib.contextmanager
-def stock_server(flags="--no-realtime", stepped=False):
-    """An unmodified `rcssservermj`. Yields its port the moment it listens, when an `init` would still kill it.
-
-    With `stepped`, it waits until a monitor has seen the first physics steps, after which robots may join.
-    """
-    with listen(Address(LOOPBACK, 0)) as one, listen(Address(LOOPBACK, 0)) as other:
+def stock_server(flags="--no-realtime", monitor=None):
+    """An unmodified `rcssservermj`. Yields its port the moment it listens, when an `init` would still kill it."""
+    with listen(Address(LOOPBACK, 0)) as one, listen(Address(LOOPBACK, monitor or 0)) as other:
         port, monitor = one.getsockname()[1], other.getsockname()[1]
     flags = f"--aport {port} --mport {monitor} {flags} --no-render".split()
     with running([sys.executable, "-m", "rcsssmj", *flags], stdout=subprocess.DEVNULL) as process:
         wait_for(lambda: {c.laddr.port for c in psutil.Process(process.pid).net_connections()} >= {port, monitor})
-        if stepped:
-            watcher = Client(f"{LOOPBACK}:{monitor}")
-            assert all(watcher.read() for _ in range(3))
-            threading.Thread(target=watcher.drain, daemon=True).start()  # a monitor that leaves can crash the server
         yield port
+
+
+@contextlib.contextmanager
+def watched_server():
+    """Yields a stock server's port and a monitor, once that has seen the physics steps after which robots may join."""
+    with listen(Address(LOOPBACK, 0)) as free:
+        monitor = free.getsockname()[1]
+    with stock_server(monitor=monitor) as port:
+        watcher = Client(f"{LOOPBACK}:{monitor}")
+        assert all(watcher.read() for _ in range(3))
+        threading.Thread(target=watcher.drain, daemon=True).start()  # a monitor that leaves can crash the server
+        yield port, watcher
 
 
 class Wired:

@@ -20,7 +20,7 @@ from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.tasks import get_up, kick
 from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, BetweenWalks
-from tests.helpers import PRETRAINED, ROOT, Client, docs_code, stock_server
+from tests.helpers import PRETRAINED, ROOT, Client, docs_code, watched_server
 
 RUNS = {"walk": "t1_walk_v1.pt", "kick": "t1_kick.pt", "get_up": "t1_get_up.pt"}
 TINY = {"num_envs": 4, "num_steps": 16, "num_minibatches": 2, "eval_interval": 0, "hidden": 8}
@@ -137,7 +137,7 @@ def test_a_wrong_argument_of_the_get_up_is_named(argument, cause, refusal):
 
 def test_the_docs_loop_walks_on_a_stock_server():
     exec(docs_code("deploying.md", "def walk("), names := {})
-    with stock_server(stepped=True) as port, contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
+    with watched_server() as (port, _), contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
         places = []
 
         def exchange(message):

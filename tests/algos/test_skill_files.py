@@ -14,7 +14,8 @@ from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI
 from ppomux.envs.robocup.tasks.walk_controller import WalkController
 from ppomux.exports.graph import trace
 from ppomux.exports.tracing import Traced, as_tensor
-from tests.helpers import PRETRAINED, Client, docs_code, stock_server
+from ppomux.net.framing import frame
+from tests.helpers import PRETRAINED, Client, docs_code, watched_server
 
 TINY = {"num_envs": 2, "num_steps": 16, "num_minibatches": 2, "total_timesteps": 32, "eval_interval": 0, "hidden": 8}
 
@@ -147,16 +148,18 @@ def test_the_docs_dribble_starts_as_the_walk_and_its_file_follows_the_ball_on_a_
     skill = onnxruntime.InferenceSession("dribble.onnx")
     assert [(entry.name, entry.shape[1]) for entry in skill.get_inputs()[1::2]] == [("command", 1), ("ball", 3)]
     exec(docs_code("deploying.md", "def walk("), names := {})
-    with stock_server(stepped=True) as port, contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
+    with watched_server() as (port, monitor), contextlib.closing(Client(f"127.0.0.1:{port}")) as client:
         seen = []
 
         def exchange(message):
+            if len(seen) == 10:
+                monitor.sock.sendall(frame(b"(dropBall)") + frame(b"(ball (pos 1 1 0.11)(vel 0 0 0))"))
             percept = client.ask((("(beam -1 0.4 0)" if len(seen) == 1 else "") + message).encode())
             seen.append(parse_percept(percept)[4:7])
             return percept.decode()
 
-        names["walk"]("dribble.onnx", exchange, command=[0], cycles=200)
-    assert seen[-1][0] > 0 and abs(seen[100][1]) < 0.2  # it has gone to the ball on the centre spot, and on
+        names["walk"]("dribble.onnx", exchange, command=[0], cycles=250)
+    assert np.linalg.norm(np.array(seen)[:, :2] - 1, axis=1).min() < 0.3  # it has come to where the ball lay
 
 
 def test_the_docs_skill_between_walks_trains_and_walks_on(ppomux, monkeypatch):

@@ -19,7 +19,7 @@ from ppomux.envs.robocup.servers import official
 from ppomux.envs.robocup.servers.fast.physics import physics_for
 from ppomux.envs.robocup.tasks.walk import Walk
 from ppomux.net.framing import frame
-from tests.helpers import PRETRAINED, Client, stock_server, tampering_proxy, wait_for
+from tests.helpers import PRETRAINED, Client, stock_server, tampering_proxy, wait_for, watched_server
 
 
 def test_fast_and_stock_server_agree_to_the_last_digit(fast_server):
@@ -28,7 +28,7 @@ def test_fast_and_stock_server_agree_to_the_last_digit(fast_server):
     messages[0] = codec.beam(7, -2, 0.7) + messages[0]
     messages[20], messages[30] = b"(syn)", b"(lae1 20 30 15 2 1.5)(te1 -5 0 60 1 -2)"  # held, and partial, commands
     percepts = []
-    with stock_server(stepped=True) as port:
+    with watched_server() as (port, _):
         for address in (f"127.0.0.1:{port}", fast_server):
             with contextlib.closing(Client(address)) as client:
                 client.ask(codec.INIT)
