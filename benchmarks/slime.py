@@ -1,4 +1,8 @@
-"""Slime Volleyball as a PettingZoo game of five lives, and its built-in player. It needs the package slimevb."""
+"""Slime Volleyball as a PettingZoo game of five lives, and its built-in player. It needs the package slimevb.
+
+`Slime-v0` is the package's env. Its physics differ from the original game's, for which the built-in player was
+trained, so that player is weak there. `SlimeClassic-v0` is the original game.
+"""
 
 from typing import Any, ClassVar
 
@@ -6,7 +10,11 @@ import numpy as np
 import pettingzoo
 from gymnasium import spaces
 from slime_volleyball.baseline_policy import BaselinePolicy
+from slime_volleyball.core import constants
+from slime_volleyball.core.game import SlimeVolleyGame
 from slime_volleyball.slimevolley_env import SlimeVolleyEnv
+
+LIVES, LONGEST = 5, 3000
 
 
 class Slime(pettingzoo.ParallelEnv):
@@ -17,7 +25,7 @@ class Slime(pettingzoo.ParallelEnv):
     def __init__(self) -> None:
         self.possible_agents = ["agent_left", "agent_right"]
         self._game = SlimeVolleyEnv()
-        self._game.max_lives = 5
+        self._game.max_lives = LIVES
         self._spaces = spaces.Box(-np.inf, np.inf, (12,)), spaces.Discrete(len(SlimeVolleyEnv.action_table))
 
     def observation_space(self, agent: str) -> spaces.Space:
@@ -39,6 +47,34 @@ class Slime(pettingzoo.ParallelEnv):
         return {agent: seen["obs"] for agent, seen in observations.items()}, rewards, terminations, truncations, infos
 
 
+class Classic(Slime):
+    """The package's older engine, in which a slime's motion passes on to the ball, with the original's constants."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        constants.PLAYER_SPEED_X, constants.PLAYER_SPEED_Y, constants.GRAVITY = 17.5, 13.5, -29.4
+        constants.MAXLIVES, self._rng = LIVES, np.random.default_rng()
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        self._rng = self._rng if seed is None else np.random.default_rng(seed)
+        self._court, self._steps, self.agents = SlimeVolleyGame(self._rng), 0, list(self.possible_agents)
+        self._slimes = {agent: getattr(self._court, agent) for agent in self.agents}
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions: dict) -> Any:
+        agents = self.agents
+        for agent, slime in self._slimes.items():
+            slime.set_action(SlimeVolleyEnv.action_table[actions[agent]])
+        point, self._steps = self._court.step(), self._steps + 1
+        ends = not all(slime.life for slime in self._slimes.values()), self._steps >= LONGEST
+        self.agents = [] if any(ends) else agents
+        rewards = dict(zip(agents, (-point, point), strict=True))
+        return self._observe(), rewards, *(dict.fromkeys(agents, end) for end in ends), {agent: {} for agent in agents}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {agent: slime.get_observation() for agent, slime in self._slimes.items()}
+
+
 class BuiltIn:
     """It remembers, so it is a class. Forward and backward together cancel out."""
 
@@ -51,3 +87,4 @@ class BuiltIn:
 
 
 pettingzoo.register("parallel", "Slime-v0", Slime)
+pettingzoo.register("parallel", "SlimeClassic-v0", Classic)
