@@ -2,6 +2,9 @@
 
 `Slime-v0` is the package's env. Its physics differ from the original game's, for which the built-in player was
 trained, so that player is weak there. `SlimeClassic-v0` is the original game.
+
+A player observes itself and the ball, which is what the built-in player uses. A policy that also watches its opponent
+learns to read its own style, and is then misled by any other.
 """
 
 from typing import Any, ClassVar
@@ -15,6 +18,7 @@ from slime_volleyball.core.game import SlimeVolleyGame
 from slime_volleyball.slimevolley_env import SlimeVolleyEnv
 
 LIVES, LONGEST = 5, 3000
+SEEN = 8  # of the game's twelve values
 
 
 class Slime(pettingzoo.ParallelEnv):
@@ -26,7 +30,7 @@ class Slime(pettingzoo.ParallelEnv):
         self.possible_agents = ["agent_left", "agent_right"]
         self._game = SlimeVolleyEnv()
         self._game.max_lives = LIVES
-        self._spaces = spaces.Box(-np.inf, np.inf, (12,)), spaces.Discrete(len(SlimeVolleyEnv.action_table))
+        self._spaces = spaces.Box(-np.inf, np.inf, (SEEN,)), spaces.Discrete(len(SlimeVolleyEnv.action_table))
 
     def observation_space(self, agent: str) -> spaces.Space:
         return self._spaces[0]
@@ -37,14 +41,18 @@ class Slime(pettingzoo.ParallelEnv):
     def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
         self.agents = list(self.possible_agents)
         observations, _ = self._game.reset(seed=seed)
-        return {agent: seen["obs"] for agent, seen in observations.items()}, {agent: {} for agent in self.agents}
+        return _seen(observations), {agent: {} for agent in self.agents}
 
     def step(self, actions: dict) -> Any:
         observations, rewards, terminations, truncations, _ = self._game.step(actions)
         infos: dict = {agent: {} for agent in self.agents}
         if terminations.pop("__all__") | truncations.pop("__all__"):
             self.agents = []
-        return {agent: seen["obs"] for agent, seen in observations.items()}, rewards, terminations, truncations, infos
+        return _seen(observations), rewards, terminations, truncations, infos
+
+
+def _seen(observations: dict) -> dict[str, np.ndarray]:
+    return {agent: its["obs"][:SEEN] for agent, its in observations.items()}
 
 
 class Classic(Slime):
@@ -72,7 +80,7 @@ class Classic(Slime):
         return self._observe(), rewards, *(dict.fromkeys(agents, end) for end in ends), {agent: {} for agent in agents}
 
     def _observe(self) -> dict[str, np.ndarray]:
-        return {agent: slime.get_observation() for agent, slime in self._slimes.items()}
+        return {agent: slime.get_observation()[:SEEN] for agent, slime in self._slimes.items()}
 
 
 class BuiltIn:
@@ -82,7 +90,7 @@ class BuiltIn:
         self._policy = BaselinePolicy()
 
     def __call__(self, observation: np.ndarray) -> int:
-        forward, backward, jump = self._policy.predict(observation)
+        forward, backward, jump = self._policy.predict(np.append(observation, np.zeros(4)))
         return SlimeVolleyEnv.action_table.index([int(forward > backward), int(backward > forward), jump])
 
 
