@@ -112,7 +112,18 @@ class ContactWalk(MatchWalk):
         substeps=3,
     )
     eval_trials = Trials("walk", [*match_walk.table(speeds=0.15, straying=0.1), MEETING], options={"moderate": True})
-    defaults: ClassVar = MatchWalk.defaults | {"total_timesteps": 12_000_000, "eval_interval": 4_000_000}
+    defaults: ClassVar = MatchWalk.defaults | {
+        "total_timesteps": 12_000_000,
+        "update_epochs": 3,
+        "optimizer": "soap",
+        "learning_rate": 3e-3,
+        "desired_kl": 0.1,
+        "gae_lambda": 0.88,
+        "init_log_std": -1.2,
+        "ent_coef": 0.01,
+        "final_ent_scale": 0.0,
+        "eval_interval": 4_000_000,
+    }
     weights = MatchWalk.weights | {"off_course": -1.0}
 
     def __init__(self, num_envs: int, moderate: bool | None = None) -> None:

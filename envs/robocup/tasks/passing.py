@@ -187,7 +187,15 @@ class Pass(BetweenWalks[Passing]):
     has_ball, noise = True, Noise.COMING | SENSOR_NOISE
     draft_physics = Kick.draft_physics
     eval_trials = Trials("pass", TRIALS)
-    defaults: ClassVar = BetweenWalks.defaults | {"total_timesteps": 12_000_000, "eval_interval": 4_000_000}
+    defaults: ClassVar = BetweenWalks.defaults | {
+        "total_timesteps": 10_000_000,
+        "update_epochs": 3,
+        "optimizer": "soap",
+        "learning_rate": 3e-3,
+        "desired_kl": 0.1,
+        "gae_lambda": 0.9,
+        "eval_interval": 5_000_000,
+    }
     weights = {  # noqa: RUF012
         "strike": 3.0,
         "roll": 6.0,
