@@ -113,7 +113,7 @@ class ContactWalk(MatchWalk):
     )
     eval_trials = Trials("walk", [*match_walk.table(speeds=0.15, straying=0.1), MEETING], options={"moderate": True})
     defaults: ClassVar = MatchWalk.defaults | {
-        "total_timesteps": 12_000_000,
+        "total_timesteps": 3_000_000,  # a much longer run comes to rely on the draft, and falls on exact physics
         "update_epochs": 3,
         "optimizer": "soap",
         "learning_rate": 3e-3,
@@ -122,7 +122,7 @@ class ContactWalk(MatchWalk):
         "init_log_std": -1.2,
         "ent_coef": 0.01,
         "final_ent_scale": 0.0,
-        "eval_interval": 4_000_000,
+        "eval_interval": 1_000_000,
     }
     weights = MatchWalk.weights | {"off_course": -1.0}
 
