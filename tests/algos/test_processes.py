@@ -1,6 +1,5 @@
 """Signals, limits and faults, against a real trainer process."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -129,18 +128,16 @@ def test_the_memory_limit_saves_and_stops():
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_runs_at_once_spread_over_the_cores_and_another_can_follow():
-    """There are three, because two may rightly share a core while another test's run holds the other."""
+def test_two_runs_at_once_and_then_another():
     flags = f"--env-id T1Stand-v0 {SMALL} --cpus 1".split()
-    with contextlib.ExitStack() as exits:
-        processes = [exits.enter_context(running([*SCRIPT, *flags])) for _ in range(3)]
-        wait_for(lambda: sum(logged_step(folder) > 0 for folder in Path().glob("runs/*")) == 3)
-        cores = {tuple(psutil.Process(process.pid).cpu_affinity()) for process in processes}
-        for process in processes:
+    with running([*SCRIPT, *flags]) as first, running([*SCRIPT, *flags]) as second:
+        wait_for(lambda: sum(logged_step(folder) > 0 for folder in Path().glob("runs/*")) == 2)
+        cores = [psutil.Process(process.pid).cpu_affinity() for process in (first, second)]
+        for process in (first, second):
             process.terminate()
             assert process.wait() == 0
     train(" ".join([*flags, "--total-timesteps", "32"]))
-    assert len(cores) > 1 and len(list(Path().glob("runs/*/last.pt"))) == 4
+    assert cores[0] != cores[1] and len(list(Path().glob("runs/*/last.pt"))) == 3
 
 
 def test_a_closed_pipe_ends_neither_the_run_nor_in_a_failure():
