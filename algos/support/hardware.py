@@ -104,8 +104,10 @@ def choose_device(name: str) -> torch.device:
         raise PpomuxError(f"unknown --device {name!r}: choose cpu, cuda or cuda:N")
     if device.type == "cuda":
         index = ranks.local_rank() if device.index is None else device.index
-        if index >= torch.cuda.device_count():
-            raise PpomuxError(f"--device {name} needs GPU {index}, and torch finds {torch.cuda.device_count()} GPUs")
+        if index >= (count := torch.cuda.device_count()):
+            raise PpomuxError(f"--device {name} needs GPU {index}, and the number of GPUs that torch finds is {count}")
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
+        if len(set(ranks.gather(str(torch.cuda.get_device_properties(device).uuid)))) < ranks.size():
+            raise PpomuxError(f"--device {name} puts two ranks on one GPU, and NCCL needs a GPU for each")
     return device
