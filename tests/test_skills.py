@@ -17,12 +17,15 @@ from ppomux.envs import layers
 from ppomux.envs.literals import parse_pairs
 from ppomux.envs.robocup.codec import parse_percept
 from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
-from ppomux.envs.robocup.t1 import SENSOR_VALUES, WIRE_TO_SI, Percept
+from ppomux.envs.robocup.t1 import BALL_TO_SI, SENSOR_VALUES, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.tasks import get_up, kick
 from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, BetweenWalks
+from ppomux.envs.robocup.tasks.passing import Pass
 from tests.helpers import PRETRAINED, ROOT, Client, docs_code, watched_server
 
-RUNS = {"walk": "t1_walk_v1.pt", "kick": "t1_kick.pt", "get_up": "t1_get_up.pt"}
+RUNS = {"walk": "t1_walk_v2.pt", "kick": "t1_kick.pt", "pass": "t1_pass.pt", "get_up": "t1_get_up.pt"}
+FILES = {skill: PRETRAINED / "skills" / f"{skill}.onnx" for skill in RUNS}
+RUNS["old_walk"], FILES["old_walk"] = "t1_walk_v1.pt", ROOT / "tests/fixtures/release-0.2/walk.onnx"
 TINY = {"num_envs": 4, "num_steps": 16, "num_minibatches": 2, "eval_interval": 0, "hidden": 8}
 
 
@@ -33,14 +36,23 @@ def make(skill, count=1, **options):
     return envs
 
 
-@pytest.mark.parametrize(("skill", "server"), [("walk", "fast"), ("kick", "official"), ("get_up", "official")])
-def test_a_shipped_skill_passes_its_table(skill, server, ppomux):
-    flags = f"--server {server} --episodes 5 --num-envs {2 if server == 'official' else 10} --json"
-    rows = json.loads(ppomux(f"eval {PRETRAINED / RUNS[skill]} {flags}"))[skill]
+@pytest.mark.parametrize(
+    ("skill", "flags"),
+    [
+        ("old_walk", "--episodes 5 --num-envs 10"),
+        ("walk", "--episodes 25 --num-envs 50"),
+        ("pass", "--episodes 200 --num-envs 50"),
+        ("kick", f"--server official --episodes 5 --num-envs 2 --env-kwargs walk={FILES['walk']}"),
+        ("get_up", f"--server official --episodes 5 --num-envs 2 --env-kwargs walk={FILES['walk']}"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_a_shipped_skill_passes_its_table(skill, flags, ppomux):
+    rows = json.loads(ppomux(f"eval {PRETRAINED / RUNS[skill]} {flags} --json"))[skill.removeprefix("old_")]
     assert rows and [row for row in rows if not row["passed"]] == []
 
 
-@pytest.mark.parametrize(("env_id", "table"), [("T1GetUp-v0", "get_up"), ("T1Kick-v0", "kick")])
+@pytest.mark.parametrize(("env_id", "table"), [("T1GetUp-v0", "get_up"), ("T1Kick-v0", "kick"), ("T1Pass-v0", "pass")])
 def test_a_bare_script_fails_its_table(env_id, table, ppomux):
     assert not json.loads(ppomux(f"eval --env-id {env_id} --policy zero --episodes 3 --json"))[table][0]["passed"]
 
@@ -48,33 +60,39 @@ def test_a_bare_script_fails_its_table(env_id, table, ppomux):
 @pytest.mark.parametrize("skill", RUNS)
 def test_a_shipped_file_does_what_training_does(skill, fast_server):
     """It keeps its own state through whole episodes, and gets the percepts and commands of the task's controller."""
-    session = onnxruntime.InferenceSession(PRETRAINED / "skills" / f"{skill}.onnx")
-    policy, compared = package.load(PRETRAINED / RUNS[skill]), 0
+    session = onnxruntime.InferenceSession(FILES[skill])
+    policy, compared, finished = package.load(PRETRAINED / RUNS[skill]), 0, 0
     with make(skill, connect=fast_server) as env:
-        task = env._driver.task
+        task, inputs = env._driver.task, [entry.name for entry in session.get_inputs()]
+        task.noise = None
         for seed in range(3):
             obs, _ = env.reset(seed=seed, options={"referee": True, "max_episode_steps": 400})
             state, done, ended = np.zeros(session.get_inputs()[2].shape, np.float32), [0], False
             while not ended and (stage := getattr(task, "stage", [DURING])[0]) != AFTER:
                 assert not done[0]
-                sensors = env._driver.exchange.percept([0]).values[:, :SENSOR_VALUES] / WIRE_TO_SI
+                percept = env._driver.exchange.percept([0])
+                feed = {"sensors": percept.values[:, :SENSOR_VALUES] / WIRE_TO_SI, "command": task.wanted[:1]}
+                feed |= {"state": state, "ball": percept.ball / BALL_TO_SI[:3] if task.has_ball else None}
+                if skill in ("walk", "pass"):
+                    feed["sensors"][:, 4:7] = 0  # they read no position
                 if stage == DURING:
-                    feed = {"sensors": np.float32(sensors), "command": np.float32(task.wanted), "state": state}
-                    motors, state, done = session.run(None, feed)
-                    own, targets = task.tuned_controller().act(task.state_of(np.array([0])), policy(obs))
+                    motors, state, done = session.run(None, {name: np.float32(feed[name]) for name in inputs})
+                    own, targets = task.tuned_controller().act(task.state_of(np.array([0])), policy(obs[:1]))
                     assert motors[0] == pytest.approx(np.c_[np.degrees(targets[0]), task.kp, task.kd], abs=0.2)
                     assert state == pytest.approx(np.hstack(own), abs=0.02)
                     compared += 1
                 obs, _, terminated, truncated, _ = env.step(policy(obs))
-                ended = terminated | truncated
-            assert done[0] == (skill != "walk")
-    assert compared > 100
+                ended = (terminated | truncated)[0]
+            assert done[0] == (stage == AFTER)
+            finished += done[0]
+    assert compared > 100 and (finished == 0 if skill.endswith("walk") else finished >= 2)
 
 
-def test_the_tasks_walk_is_the_shipped_one():
+@pytest.mark.parametrize(("task", "skill"), [(BetweenWalks, "old_walk"), (Pass, "walk")])
+def test_a_tasks_walk_is_the_shipped_one(task, skill):
     obs = np.random.default_rng(0).normal(0, 0.3, (5, 54)).astype(np.float32)
-    assert layers.act(np.load(BetweenWalks.shipped_walk), obs) == pytest.approx(
-        package.load(PRETRAINED / RUNS["walk"])(obs), abs=1e-4
+    assert layers.act(np.load(task.shipped_walk), obs) == pytest.approx(
+        package.load(PRETRAINED / RUNS[skill])(obs), abs=1e-4
     )
 
 

@@ -16,6 +16,7 @@ class Draft:
     rigid: tuple[int, ...] = ()  # joints that the task keeps in the nominal pose, and that are welded there
     colliders: tuple[str, ...] | None = None  # the only parts that touch anything, by their names in the T1's model
     substeps: int = 3  # physics steps in a cycle, where the official server takes 4
+    implicit: bool = True  # an integrator that calms stiff motors, as fewer substeps need; or else the official one
 
     def __post_init__(self) -> None:
         if self.substeps not in range(1, 17) or not all(joint in range(JOINTS) for joint in self.rigid):

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import select
 from pathlib import Path
 
@@ -151,6 +152,22 @@ def test_welding_keeps_the_robots_weight_where_it_is(env_id):
         torso_and_legs = np.r_[0:6, joints - 6 : joints + 6]
         matrices.append(matrix[np.ix_(torso_and_legs, torso_and_legs)])
     assert matrices[0] == pytest.approx(matrices[1], abs=1e-5)
+
+
+@pytest.mark.parametrize("implicit", [False, True])
+def test_a_draft_shows_a_motors_shaking_only_with_the_official_integrator(implicit):
+    """The waist's damping is too strong for the official step, so its speed changes sign in every one."""
+    flips = []
+    for draft in (ppomux.Draft(substeps=4, implicit=implicit), None):
+        model = copy.copy(physics_for(binary.model_text(draft, np.zeros(23), False)).model)
+        data, speeds = mujoco.MjData(model), []
+        model.actuator_biasprm[:, 1:3], data.qpos[2], data.qvel[6 + 10] = 0, 5, 0.1
+        model.actuator_biasprm[10, 2] = -100
+        for _ in range(4):
+            mujoco.mj_step(model, data)
+            speeds.append(data.qvel[6 + 10])
+        flips.append(min(speeds) < -0.05)
+    assert flips == [not implicit, True]
 
 
 def test_light_robots_leave_the_trainer_a_core_until_they_outweigh_it(monkeypatch):

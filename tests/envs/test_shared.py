@@ -9,7 +9,7 @@ from ppomux import Change, Noise, Robot
 from ppomux.envs.robocup.noise import Static
 from ppomux.envs.robocup.t1 import SENSOR_VALUES, SIGHT
 from tests.envs.test_scene import POSE, Stage, assert_same
-from tests.helpers import PRETRAINED, docs_code
+from tests.helpers import PRETRAINED, ROOT, docs_code
 
 
 class Crowd(Stage):
@@ -77,7 +77,14 @@ def test_a_world_ends_and_restarts_as_one(fast_server):
         type("Wrong", (Crowd,), {"robots": (Robot(skill="walk.onnx"), Robot())})(1)
 
 
-@pytest.mark.parametrize("chaser", [PRETRAINED / "skills/walk.onnx", ppomux.robots.BetweenWalks.shipped_walk])
+@pytest.mark.parametrize(
+    "chaser",
+    [
+        PRETRAINED / "skills/walk.onnx",
+        ROOT / "tests/fixtures/release-0.2/walk.onnx",
+        ppomux.robots.BetweenWalks.shipped_walk,
+    ],
+)
 def test_the_docs_frozen_robot_walks_into_the_learner(chaser, fast_server):
     exec(docs_code("skills.md", "class Chased"), {"__name__": "chased"})
     policy, touched = ppomux.load(PRETRAINED / "t1_walk_v1.pt"), []

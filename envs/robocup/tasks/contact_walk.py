@@ -86,6 +86,7 @@ def few_falls(episodes: Sequence[Episode]) -> tuple[str, bool]:
 
 MEETING = Trial("two meet at up to 1 m/s", f"a third of v1's {V1_FALLS}% fall", few_falls, {"meeting": True}, 100)
 MEETING_SHARE, MEETING_STEPS = 0.6, 150  # of the training episodes; and how long one goes on after they are due to meet
+ARMS = tuple(range(2, 10))
 APART = 60.0  # metres between two robots that are not to meet
 
 
@@ -103,26 +104,29 @@ class ContactWalk(MatchWalk):
 
     controller_class = ContactWalkController
     robots, noise = (Robot(), Robot(team=1)), SENSOR_NOISE
+    # With a welded waist or calmed motors, a long run learns a gait that shakes the real waist until it falls.
     draft_physics = Draft(
-        rigid=tuple(range(LEGS.start)),
+        rigid=ARMS,
         colliders=(
             "torso",
             *(f"{side}_{part}" for side in ("left", "right") for part in ["forearm", "hand", "thigh", "calf", "foot"]),
         ),
-        substeps=3,
+        substeps=4,
+        implicit=False,
     )
     eval_trials = Trials("walk", [*match_walk.table(speeds=0.15, straying=0.1), MEETING], options={"moderate": True})
     defaults: ClassVar = MatchWalk.defaults | {
-        "total_timesteps": 3_000_000,  # a much longer run comes to rely on the draft, and falls on exact physics
+        "total_timesteps": 14_000_000,
         "update_epochs": 3,
         "optimizer": "soap",
         "learning_rate": 3e-3,
         "desired_kl": 0.1,
-        "gae_lambda": 0.88,
+        "gamma": 0.98,
+        "gae_lambda": 0.9,
         "init_log_std": -1.2,
         "ent_coef": 0.01,
         "final_ent_scale": 0.0,
-        "eval_interval": 1_000_000,
+        "eval_interval": 5_000_000,
     }
     weights = MatchWalk.weights | {"off_course": -1.0}
 
@@ -130,9 +134,7 @@ class ContactWalk(MatchWalk):
         super().__init__(num_envs, moderate)
         self.truth = Truth(*(np.zeros((num_envs, width)) for width in (3, 1, 3, 3)))
         self.position, self.mean_velocity = self.truth.position, self.truth.mean_velocity
-        self._courses = np.zeros(
-            (num_envs, 4)
-        )  # in a meeting: the x and y that it makes for, its heading and its speed
+        self._courses = np.zeros((num_envs, 4))  # to a meeting: the x and y to make for, the heading and the speed
         self._meets_at = np.zeros(num_envs, int)  # the step, or 0 if it is not to meet the other
         self._touched, self._waits = np.zeros((2, num_envs), bool)
         self._head, self._head_goal = np.zeros((2, num_envs, 2))
@@ -195,9 +197,7 @@ class ContactWalk(MatchWalk):
             self.wanted[ids, 1:] = (np.array([aside, wrap(heading - percept.heading)]) * coming).T
 
     def head_targets(self, ids: np.ndarray) -> np.ndarray | None:
-        """In an evaluation it looks about, at up to 5 rad/s. The head is too light to be worth that in training."""
-        if self.training_progress < 1:
-            return None
+        """It looks about, at up to 5 rad/s."""
         for env in ids[self.steps[ids] % 25 == 0].tolist():
             self._head_goal[env] = self.rngs[env].uniform((-1.5, -0.3), (1.5, 1.2))
         self._head[ids] += np.clip(self._head_goal[ids] - self._head[ids], -0.1, 0.1)

@@ -4,6 +4,8 @@ Like the kick, it is a row of steps in which the policy corrects a script. But i
 ball until it strikes, and feels its own motion in its legs.
 """
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from ppomux.envs.robocup.tasks.walk import fallen, footwork, posture, squares
 from ppomux.envs.robocup.tasks.walk_controller import STRIDE
 from ppomux.envs.trials import Trials, median, share
 
+WAIST = LEGS.start - 1
 STEPS = np.arange(-5, 3)  # that the policy can tell apart. The swing is step 0
 LOOKING, GIVE_UP = -20.0, -17  # the step from which it waits for a first sight of the ball, and where that ends
 LONGEST_STEP = np.array([0.25, 0.08, 0.2])
@@ -185,7 +188,8 @@ TRIALS = [
 class Pass(BetweenWalks[Passing]):
     controller_class = PassController
     has_ball, noise = True, Noise.COMING | SENSOR_NOISE
-    draft_physics = Kick.draft_physics
+    draft_physics = replace(Kick.draft_physics, rigid=tuple(range(WAIST)), implicit=False)  # as T1Walk-v2 needs it
+    shipped_walk = Path(__file__).with_name("contact_walk.npz")
     eval_trials = Trials("pass", TRIALS)
     defaults: ClassVar = BetweenWalks.defaults | {
         "total_timesteps": 10_000_000,

@@ -142,7 +142,8 @@ def _simplify(spec: mujoco.MjSpec, rigid: dict[str, float], draft: dict) -> None
     if type(draft["substeps"]) is not int or not 1 <= draft["substeps"] <= 16:
         raise ValueError("substeps must be from 1 to 16")
     spec.option.timestep = CYCLE / draft["substeps"]
-    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stiff motors stay stable in longer steps
+    if draft["implicit"]:
+        spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
     spec.option.density = spec.option.viscosity = 0
     spec.option.tolerance = 1e-2  # the speeds are then off by about the last digit that a percept has
     spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_WARMSTART  # steps this long gain nothing from it
