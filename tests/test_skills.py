@@ -21,6 +21,7 @@ from ppomux.envs.robocup.t1 import BALL_TO_SI, SENSOR_VALUES, WIRE_TO_SI, Percep
 from ppomux.envs.robocup.tasks import get_up, kick
 from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, BetweenWalks
 from ppomux.envs.robocup.tasks.passing import Pass
+from ppomux.robots import Frozen
 from tests.helpers import PRETRAINED, ROOT, Client, docs_code, watched_server
 
 RUNS = {"walk": "t1_walk_v2.pt", "kick": "t1_kick.pt", "pass": "t1_pass.pt", "get_up": "t1_get_up.pt"}
@@ -58,8 +59,13 @@ def test_a_bare_script_fails_its_table(env_id, table, ppomux):
 
 
 @pytest.mark.parametrize("skill", RUNS)
-def test_a_shipped_file_does_what_training_does(skill, fast_server):
-    """It keeps its own state through whole episodes, and gets the percepts and commands of the task's controller."""
+def test_a_shipped_file_does_what_training_does(skill, fast_server, ppomux):
+    """It keeps its own state through whole episodes, and gets the percepts and commands of the task's controller.
+
+    So does the run's .npz export as a frozen skill.
+    """
+    ppomux(f"export {PRETRAINED / RUNS[skill]} --out skill.npz")
+    frozen = Frozen("skill.npz", 1)
     session = onnxruntime.InferenceSession(FILES[skill])
     policy, compared, finished = package.load(PRETRAINED / RUNS[skill]), 0, 0
     with make(skill, connect=fast_server) as env:
@@ -68,6 +74,7 @@ def test_a_shipped_file_does_what_training_does(skill, fast_server):
         for seed in range(3):
             obs, _ = env.reset(seed=seed, options={"referee": True, "max_episode_steps": 400})
             state, done, ended = np.zeros(session.get_inputs()[2].shape, np.float32), [0], False
+            frozen.start(0)
             while not ended and (stage := getattr(task, "stage", [DURING])[0]) != AFTER:
                 assert not done[0]
                 percept = env._driver.exchange.percept([0])
@@ -80,6 +87,8 @@ def test_a_shipped_file_does_what_training_does(skill, fast_server):
                     own, targets = task.tuned_controller().act(task.state_of(np.array([0])), policy(obs[:1]))
                     assert motors[0] == pytest.approx(np.c_[np.degrees(targets[0]), task.kp, task.kd], abs=0.2)
                     assert state == pytest.approx(np.hstack(own), abs=0.02)
+                    frozen.commands[:] = task.wanted[:1]
+                    assert frozen.targets(np.array([0]), percept) == pytest.approx(targets, abs=0.004)
                     compared += 1
                 obs, _, terminated, truncated, _ = env.step(policy(obs))
                 ended = (terminated | truncated)[0]

@@ -184,7 +184,7 @@ class GetUp(BetweenWalks[Rising]):
                 raise ValueError
         except (TypeError, ValueError):
             raise PpomuxError(f"motion must be {FIRST_GUESS.size} numbers from 0 to 1, as a search finds") from None
-        self._motions = np.tile(self._motion, (num_envs, 1, 1, 1))
+        self._motions, self._controller.motions = np.tile(self._motion, (num_envs, 1, 1, 1)), self._motion[None]
         self._patience, self._still, self._rested_at, self._stood_at = np.zeros((4, num_envs), int)
         self._pushed_to = np.zeros(num_envs)
 
