@@ -85,8 +85,7 @@ def few_falls(episodes: Sequence[Episode]) -> tuple[str, bool]:
 
 
 MEETING = Trial("two meet at up to 1 m/s", f"a third of v1's {V1_FALLS}% fall", few_falls, {"meeting": True}, 100)
-MEETING_SHARE, MEETING_STEPS = 0.6, 150  # of the training episodes; and how long one goes on after they are due to meet
-ARMS = tuple(range(2, 10))
+MEETING_SHARE, MEETING_STEPS = 0.7, 150  # of the training episodes; and how long one goes on after they are due to meet
 APART = 60.0  # metres between two robots that are not to meet
 
 
@@ -104,16 +103,9 @@ class ContactWalk(MatchWalk):
 
     controller_class = ContactWalkController
     robots, noise = (Robot(), Robot(team=1)), SENSOR_NOISE
-    # With a welded waist or calmed motors, a long run learns a gait that shakes the real waist until it falls.
-    draft_physics = Draft(
-        rigid=ARMS,
-        colliders=(
-            "torso",
-            *(f"{side}_{part}" for side in ("left", "right") for part in ["forearm", "hand", "thigh", "calf", "foot"]),
-        ),
-        substeps=4,
-        implicit=False,
-    )
+    # With a welded waist or calmed motors, a long run learns a gait that shakes the real waist until it falls. With
+    # welded arms, it learns to meet others in a way that fails with real ones.
+    draft_physics = Draft(substeps=4, implicit=False)
     eval_trials = Trials("walk", [*match_walk.table(speeds=0.15, straying=0.1), MEETING], options={"moderate": True})
     defaults: ClassVar = MatchWalk.defaults | {
         "total_timesteps": 14_000_000,
@@ -128,7 +120,7 @@ class ContactWalk(MatchWalk):
         "final_ent_scale": 0.0,
         "eval_interval": 5_000_000,
     }
-    weights = MatchWalk.weights | {"off_course": -1.0}
+    weights = MatchWalk.weights | {"off_pace": -2.0, "off_course": -1.0}
 
     def __init__(self, num_envs: int, moderate: bool | None = None) -> None:
         super().__init__(num_envs, moderate)
@@ -207,6 +199,8 @@ class ContactWalk(MatchWalk):
         asked = self.command[ids]
         terms, fell = super().advance(ids, percept)
         terms["off_course"] = np.abs(self.mean_velocity[ids] - asked)[:, 1:].sum(1)
+        for name in ("off_pace", "off_course"):  # in a tangle it may give way
+            terms[name] *= ~self._touched[ids]
         return terms, fell
 
     def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
