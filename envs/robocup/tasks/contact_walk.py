@@ -120,7 +120,7 @@ class ContactWalk(MatchWalk):
         "final_ent_scale": 0.0,
         "eval_interval": 5_000_000,
     }
-    weights = MatchWalk.weights | {"off_pace": -2.0, "off_course": -1.0}
+    weights = MatchWalk.weights | {"sideways": 2.25, "off_pace": -2.0, "off_course": -2.0}
 
     def __init__(self, num_envs: int, moderate: bool | None = None) -> None:
         super().__init__(num_envs, moderate)
