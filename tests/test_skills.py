@@ -20,6 +20,7 @@ from ppomux.envs.robocup.servers.model import add_ball, robot_on_plane
 from ppomux.envs.robocup.t1 import BALL_TO_SI, SENSOR_VALUES, WIRE_TO_SI, Percept
 from ppomux.envs.robocup.tasks import get_up, kick
 from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, BetweenWalks
+from ppomux.envs.robocup.tasks.contact_walk import MEETING, ContactWalk
 from ppomux.envs.robocup.tasks.passing import Pass
 from ppomux.robots import Frozen
 from tests.helpers import PRETRAINED, ROOT, Client, docs_code, watched_server
@@ -41,7 +42,7 @@ def make(skill, count=1, **options):
     ("skill", "flags"),
     [
         ("old_walk", "--episodes 5 --num-envs 10"),
-        ("walk", "--episodes 25 --num-envs 50"),
+        ("walk", "--episodes 5 --num-envs 20"),
         ("pass", "--episodes 200 --num-envs 50"),
         ("kick", f"--server official --episodes 5 --num-envs 2 --env-kwargs walk={FILES['walk']}"),
         ("get_up", f"--server official --episodes 5 --num-envs 2 --env-kwargs walk={FILES['walk']}"),
@@ -50,7 +51,15 @@ def make(skill, count=1, **options):
 )
 def test_a_shipped_skill_passes_its_table(skill, flags, ppomux):
     rows = json.loads(ppomux(f"eval {PRETRAINED / RUNS[skill]} {flags} --json"))[skill.removeprefix("old_")]
-    assert rows and [row for row in rows if not row["passed"]] == []
+    assert rows and [row for row in rows if not row["passed"] and MEETING.name not in row.values()] == []
+
+
+def test_the_shipped_walk_stays_up_in_meetings(ppomux):
+    """This row of its table needs more trials than the others."""
+    trials = package.Trials("meeting", [MEETING._replace(options=None)], options={"meeting": True})
+    package.register_task("Meetings-v0", type("Meetings", (ContactWalk,), {"eval_trials": trials}))
+    output = ppomux(f"eval {PRETRAINED / RUNS['walk']} --env-id Meetings-v0 --episodes 100 --num-envs 50 --json")
+    assert json.loads(output)["meeting"][0]["passed"]
 
 
 @pytest.mark.parametrize(("env_id", "table"), [("T1GetUp-v0", "get_up"), ("T1Kick-v0", "kick"), ("T1Pass-v0", "pass")])

@@ -4,11 +4,12 @@ The kick is a row of steps. It finishes the walk's step, plants one foot beside 
 and takes two more to recover. As in the walk, the policy corrects a script, and always swings its left leg in a mirror.
 """
 
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Controller, unchanged
+from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Controller, State, unchanged
 from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.scene import BALL_RADIUS, Change
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
@@ -80,17 +81,19 @@ class KickController(Controller[Kicking]):
             step=np.where(right == (command[:, 1:2] < 0), -2.0, -3.0),  # the leg on the ball's side gets step 0
             tick=clock % STEP_CYCLES,
             right=1.0 * right,
-            shot=np.concatenate([place + _turn(command, heading), launch(heading + command[:, 2:])], axis=1),
+            shot=np.concatenate([place + rotated(command, heading), launch(heading + command[:, 2:])], axis=1),
             position=percept.position,
         )
         state = self.unpack(np.where(state.started > 0, self.pack(state), self.pack(first)))
-        ahead = np.concatenate([_turn(state.shot[:, :2] - place, -heading), wrap(state.shot[:, 2:] - heading)], axis=1)
+        ahead = np.concatenate(
+            [rotated(state.shot[:, :2] - place, -heading), wrap(state.shot[:, 2:] - heading)], axis=1
+        )
         moved = (percept.position - state.position) / CYCLE
         return state._replace(
             started=np.ones_like(heading),
             ahead=ahead * (state.step <= 0),
             position=percept.position,
-            velocity=np.concatenate([_turn(moved, -heading), moved[:, 2:]], axis=1),
+            velocity=np.concatenate([rotated(moved, -heading), moved[:, 2:]], axis=1),
         )
 
     def observe(self, state: Kicking, percept: Percept) -> np.ndarray:
@@ -148,7 +151,7 @@ def _phase(state: Kicking) -> np.ndarray:
     return (state.tick + 0.5) * np.pi / _length(state)
 
 
-def _turn(vectors: np.ndarray, angle: np.ndarray) -> np.ndarray:
+def rotated(vectors: np.ndarray, angle: np.ndarray) -> np.ndarray:
     return np.concatenate(turned(vectors[:, 0:1], vectors[:, 1:2], angle), axis=1)
 
 
@@ -164,9 +167,47 @@ WALK_ON_STEPS = 150  # at least; a whole episode also waits for the ball to stop
 ENOUGH_SPEED = 9.0  # m/s
 
 
-class Kick(BetweenWalks[Kicking]):
-    controller_class = KickController
+class AtTheBall(BetweenWalks[State]):
+    """The robot walks about, and the ball appears before it just as the skill is due."""
+
     has_ball = True
+    notice: ClassVar[int]  # the cycles by which the ball comes first
+
+    def __init__(self, num_envs: int, walk: str | None = None) -> None:
+        super().__init__(num_envs, walk)
+        self._due = np.zeros(num_envs, int)  # the step at which the skill begins
+
+    @abstractmethod
+    def _set_up(self, env: int) -> None:
+        """Draw an episode's ball and command."""
+
+    @abstractmethod
+    def _place_ball(self, env: int, place: np.ndarray, heading: Any) -> Change:
+        """That ball, for a robot which stands so."""
+
+    def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
+        start = super().start_scene(env, beam, options)
+        self._set_up(env)
+        self._due[env] = 0 if self.from_memory[env] else self.rngs[env].integers(60, 140)
+        if self.from_memory[env]:
+            w, _, _, z = start.quaternion
+            return start | self._place_ball(env, np.zeros(2), 2 * np.arctan2(z, w))
+        return start | Change(ball_position=(0, 10, BALL_RADIUS))
+
+    def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:
+        if len(self.starts) < self.enough_starts:
+            picked = (self.stage[ids] == BEFORE) & (self.steps[ids] > 30) & (self.steps[ids] % 3 == 0)
+            self.remember(ids[picked], percept[picked])
+        changes = {}
+        for row in np.flatnonzero(self.steps[ids] == self._due[ids] - self.notice).tolist():
+            env = int(ids[row])
+            soon = percept.position[row, :2] + self.notice * CYCLE * self.velocity[env, :2]
+            changes[env] = self._place_ball(env, soon, percept.heading[row])
+        return changes
+
+
+class Kick(AtTheBall[Kicking]):
+    controller_class, notice = KickController, 3
     draft_physics = Draft(
         rigid=tuple(range(LEGS.start)), colliders=("left_foot", "right_foot", "left_calf", "right_calf"), substeps=4
     )
@@ -190,32 +231,14 @@ class Kick(BetweenWalks[Kicking]):
 
     def __init__(self, num_envs: int, walk: str | None = None) -> None:
         super().__init__(num_envs, walk)
-        self._due = np.zeros(num_envs, int)  # the step at which the kick begins
-        self._setups = np.zeros((num_envs, 3))  # the ball's place and the aim at that step
+        self._setups = np.zeros((num_envs, 3))  # the ball's place and the aim as the kick begins
         self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # as seen, at the start, now
         self._aims, self._best, self._speeds = np.zeros((3, num_envs))
         self._fell = np.zeros(num_envs, bool)
 
-    def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
-        start, rng = super().start_scene(env, beam, options), self.rngs[env]
-        self._setups[env], self._seen[env] = rng.uniform(NEAREST - MARGIN, FARTHEST + MARGIN), np.nan
+    def _set_up(self, env: int) -> None:
+        self._setups[env], self._seen[env] = self.rngs[env].uniform(NEAREST - MARGIN, FARTHEST + MARGIN), np.nan
         self._best[env] = self._speeds[env] = 0
-        self._due[env] = 0 if self.from_memory[env] else rng.integers(60, 140)
-        if self.from_memory[env]:
-            w, _, _, z = start.quaternion
-            return start | self._place_ball(env, np.zeros(2), 2 * np.arctan2(z, w))
-        return start | Change(ball_position=(0, 10, BALL_RADIUS))
-
-    def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:
-        if len(self.starts) < self.enough_starts:
-            picked = (self.stage[ids] == BEFORE) & (self.steps[ids] > 30) & (self.steps[ids] % 3 == 0)
-            self.remember(ids[picked], percept[picked])
-        changes = {}
-        for row in np.flatnonzero(self.steps[ids] == self._due[ids] - 3).tolist():
-            env = int(ids[row])
-            soon = percept.position[row, :2] + 3 * CYCLE * self.velocity[env, :2]
-            changes[env] = self._place_ball(env, soon, percept.heading[row])
-        return changes
 
     def lead_in(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         for env in ids[self.steps[ids] % 40 == 0]:
@@ -223,7 +246,7 @@ class Kick(BetweenWalks[Kicking]):
         sees = percept.sees_ball & (self.steps[ids] >= self._due[ids] - 1)
         self._seen[ids[sees]] = percept.seen_ball()[sees, :2]
         ready = (self.steps[ids] >= self._due[ids]) & ~np.isnan(self._seen[ids, 0])
-        ball = _turn(self._seen[ids] - percept.position[:, :2], -percept.heading[:, None])
+        ball = rotated(self._seen[ids] - percept.position[:, :2], -percept.heading[:, None])
         self.wanted[ids[ready]] = np.hstack([ball, self._setups[ids, 2:]])[ready]
         self._aims[ids], self._lay_at[ids] = percept.heading + self._setups[ids, 2], percept.true_ball[:, :2]
         return ready

@@ -14,9 +14,19 @@ from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Con
 from ppomux.envs.robocup.noise import Noise
 from ppomux.envs.robocup.scene import BALL_RADIUS, Change
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
-from ppomux.envs.robocup.tasks.between_walks import AFTER, BEFORE, DURING, BetweenWalks
+from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, BetweenWalks
 from ppomux.envs.robocup.tasks.contact_walk import SENSOR_NOISE, TRUST, odometry
-from ppomux.envs.robocup.tasks.kick import KICK_CYCLES, STEP_CYCLES, SWING, Kick, KickController, launch, way_to_go
+from ppomux.envs.robocup.tasks.kick import (
+    KICK_CYCLES,
+    STEP_CYCLES,
+    SWING,
+    AtTheBall,
+    Kick,
+    KickController,
+    launch,
+    rotated,
+    way_to_go,
+)
 from ppomux.envs.robocup.tasks.match_walk import MatchWalkController, clock_of_the_legs
 from ppomux.envs.robocup.tasks.walk import fallen, footwork, posture, squares
 from ppomux.envs.robocup.tasks.walk_controller import STRIDE
@@ -92,11 +102,11 @@ class PassController(Controller[Passing]):
 
         # Between two sights the ball moves as the legs say. A report that cannot be the ball is left out.
         looking, sight = state.step < GIVE_UP, percept.from_torso(percept.ball)
-        expected = state.ball - CYCLE * _turn(state.velocity, heading)
+        expected = state.ball - CYCLE * rotated(state.velocity, heading)
         surprise = np.where(looking, _norm(sight) - 1.2, _norm(sight[:, :2] - expected))
         sees = (percept.ball[:, :1] > 0) & (surprise < 0.4) & (np.abs(sight[:, 2:] + depth - 0.07) < 0.2)
         ball = expected + sees * np.where(looking, 1.0, EYE) * (sight[:, :2] - expected)
-        ahead = np.concatenate([_turn(ball, -heading), wrap(state.direction - heading)], axis=1)
+        ahead = np.concatenate([rotated(ball, -heading), wrap(state.direction - heading)], axis=1)
         state = state._replace(
             ball=ball, ahead=ahead, velocity=state.velocity + TRUST * (felt - state.velocity), depth=depth
         )
@@ -162,10 +172,6 @@ def _phase(state: Passing) -> np.ndarray:
     return (state.tick + 0.5) * np.pi / _length(state)
 
 
-def _turn(vectors: np.ndarray, angle: np.ndarray) -> np.ndarray:
-    return np.concatenate(turned(vectors[:, 0:1], vectors[:, 1:2], angle), axis=1)
-
-
 def _norm(vectors: np.ndarray) -> np.ndarray:
     return np.hypot(vectors[:, 0:1], vectors[:, 1:2])
 
@@ -185,10 +191,10 @@ TRIALS = [
 ]
 
 
-class Pass(BetweenWalks[Passing]):
-    controller_class = PassController
-    has_ball, noise = True, Noise.COMING | SENSOR_NOISE
-    draft_physics = replace(Kick.draft_physics, rigid=tuple(range(WAIST)), implicit=False)  # as T1Walk-v2 needs it
+class Pass(AtTheBall[Passing]):
+    controller_class, notice = PassController, 2
+    noise = Noise.COMING | SENSOR_NOISE
+    draft_physics = replace(Kick.draft_physics, rigid=tuple(range(WAIST)), implicit=False)  # a waist that can shake
     shipped_walk = Path(__file__).with_name("contact_walk.npz")
     eval_trials = Trials("pass", TRIALS)
     defaults: ClassVar = BetweenWalks.defaults | {
@@ -217,31 +223,13 @@ class Pass(BetweenWalks[Passing]):
 
     def __init__(self, num_envs: int, walk: str | None = None) -> None:
         super().__init__(num_envs, walk)
-        self._due = np.zeros(num_envs, int)  # the step at which the pass begins
         self._setups = np.zeros((num_envs, len(LEAST)))
         self._lay_at, self._ball = np.zeros((2, num_envs, 2))  # before the swing, and now
         self._aims, self._struck_at, self._error = np.zeros((3, num_envs))
         self._fell, self._tried = np.zeros((2, num_envs), bool)
 
-    def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
-        start, rng = super().start_scene(env, beam, options), self.rngs[env]
-        self._setups[env], self._struck_at[env], self._tried[env] = rng.uniform(LEAST, MOST), np.inf, False
-        self._due[env] = 0 if self.from_memory[env] else rng.integers(60, 140)
-        if self.from_memory[env]:
-            w, _, _, z = start.quaternion
-            return start | self._place_ball(env, np.zeros(2), 2 * np.arctan2(z, w))
-        return start | Change(ball_position=(0, 10, BALL_RADIUS))
-
-    def change_scene(self, ids: np.ndarray, percept: Percept) -> dict[int, Change]:
-        if len(self.starts) < self.enough_starts:
-            picked = (self.stage[ids] == BEFORE) & (self.steps[ids] > 30) & (self.steps[ids] % 3 == 0)
-            self.remember(ids[picked], percept[picked])
-        changes = {}
-        for row in np.flatnonzero(self.steps[ids] == self._due[ids] - 2).tolist():
-            env = int(ids[row])
-            soon = percept.position[row, :2] + 2 * CYCLE * self.velocity[env, :2]
-            changes[env] = self._place_ball(env, soon, percept.heading[row])
-        return changes
+    def _set_up(self, env: int) -> None:
+        self._setups[env], self._struck_at[env], self._tried[env] = self.rngs[env].uniform(LEAST, MOST), np.inf, False
 
     def lead_in(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         for env in ids[self.steps[ids] % 40 == 0]:
