@@ -103,7 +103,7 @@ def test_a_shipped_file_does_what_training_does(skill, fast_server, ppomux):
                 ended = (terminated | truncated)[0]
             assert done[0] == (stage == AFTER)
             finished += done[0]
-    assert compared > 100 and (finished == 0 if skill.endswith("walk") else finished >= 2)
+    assert compared > 100 and finished in {"kick": [3], "get_up": [3], "pass": [2, 3]}.get(skill, [0])
 
 
 @pytest.mark.parametrize(("task", "skill"), [(BetweenWalks, "old_walk"), (Pass, "walk")])

@@ -97,7 +97,7 @@ class KickController(Controller[Kicking]):
         )
 
     def observe(self, state: Kicking, percept: Percept) -> np.ndarray:
-        phase = _phase(state)
+        phase = step_phase(state)
         observation = self.join(
             gravity=percept.gravity,
             gyro=percept.gyro,
@@ -113,12 +113,12 @@ class KickController(Controller[Kicking]):
         return self.mirror(observation, state.right > 0)
 
     def act(self, state: Kicking, action: np.ndarray) -> tuple[Kicking, np.ndarray]:
-        phase, right = _phase(state), state.right > 0
+        phase, right = step_phase(state), state.right > 0
         travel = np.clip(0.6 * PLANAR(way_to_go(state), right), -LONGEST_STEP, LONGEST_STEP) * (state.step < 0)
         stride = np.sin(phase) * MatchWalkController.lift + np.cos(phase) * (travel @ STRIDE)
         script = np.where(state.step == 0, (1.0 * (state.tick == np.arange(KICK_CYCLES))) @ SWING, stride)
         legs = LEG_JOINTS(script + self.action_scale * action, right)
-        over = state.tick + 1 >= _length(state)
+        over = state.tick + 1 >= step_length(state)
         state = state._replace(
             step=state.step + over,
             tick=np.where(over, 0.0, state.tick + 1),
@@ -143,12 +143,12 @@ def way_to_go(state: Kicking) -> np.ndarray:
     return np.concatenate([state.ahead[:, :2] - spot, aim], axis=1)
 
 
-def _length(state: Kicking) -> np.ndarray:
+def step_length(state: Any) -> np.ndarray:
     return np.where(state.step == 0, float(KICK_CYCLES), float(STEP_CYCLES))
 
 
-def _phase(state: Kicking) -> np.ndarray:
-    return (state.tick + 0.5) * np.pi / _length(state)
+def step_phase(state: Any) -> np.ndarray:
+    return (state.tick + 0.5) * np.pi / step_length(state)
 
 
 def rotated(vectors: np.ndarray, angle: np.ndarray) -> np.ndarray:

@@ -25,6 +25,8 @@ from ppomux.envs.robocup.tasks.kick import (
     KickController,
     launch,
     rotated,
+    step_length,
+    step_phase,
     way_to_go,
 )
 from ppomux.envs.robocup.tasks.match_walk import MatchWalkController, clock_of_the_legs
@@ -114,7 +116,7 @@ class PassController(Controller[Passing]):
         return state._replace(step=step, ahead=ahead * ((step <= 0) & (step > GIVE_UP)))
 
     def observe(self, state: Passing, percept: Percept) -> np.ndarray:
-        phase = _phase(state)
+        phase = step_phase(state)
         observation = self.join(
             gravity=percept.gravity,
             gyro=percept.gyro,
@@ -132,12 +134,12 @@ class PassController(Controller[Passing]):
         return self.mirror(observation, state.right > 0)
 
     def act(self, state: Passing, action: np.ndarray) -> tuple[Passing, np.ndarray]:
-        phase, right, way = _phase(state), state.right > 0, _way(state)
+        phase, right, way = step_phase(state), state.right > 0, _way(state)
         travel = np.clip(PLANAR(way, right) / np.clip(-state.step, 1.7, 4), -LONGEST_STEP, LONGEST_STEP)
         stride = np.sin(phase) * MatchWalkController.lift + np.cos(phase) * (travel @ STRIDE)
         swing = (1.0 * (state.tick == np.arange(KICK_CYCLES))) @ SWING * (0.5 + 0.08 * state.speed)
         legs = LEG_JOINTS(np.where(state.step == 0, swing, stride) + self.action_scale * action, right)
-        over = state.tick + 1 >= _length(state)
+        over = state.tick + 1 >= step_length(state)
         again = over & (state.step == -1) & (state.tried == 0) & (_norm(way[:, :2]) > TOO_FAR)
         step = state.step + over - 2.0 * again
         state = state._replace(
@@ -162,14 +164,6 @@ def _plan(state: Passing) -> np.ndarray:
 
 def _way(state: Any) -> np.ndarray:
     return way_to_go(state) * ((state.step <= 0) & (state.step > GIVE_UP))
-
-
-def _length(state: Passing) -> np.ndarray:
-    return np.where(state.step == 0, float(KICK_CYCLES), float(STEP_CYCLES))
-
-
-def _phase(state: Passing) -> np.ndarray:
-    return (state.tick + 0.5) * np.pi / _length(state)
 
 
 def _norm(vectors: np.ndarray) -> np.ndarray:
