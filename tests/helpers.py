@@ -229,3 +229,8 @@ def tampering_proxy(address, tamper):
     with listener:
         yield f"{LOOPBACK}:{listener.getsockname()[1]}"
         listener.shutdown(socket.SHUT_RDWR)
+
+
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
+    return running([*command, *arguments], env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"})

@@ -9,8 +9,7 @@ import torch
 
 from ppomux.algos.support import checkpoint
 from ppomux.algos.support.curves import read_curves
-from tests.algos.test_distributed import torchrun
-from tests.helpers import COUNTER, PRETRAINED, ROOT, SMALL
+from tests.helpers import COUNTER, PRETRAINED, ROOT, SMALL, torchrun
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = "--device cuda"

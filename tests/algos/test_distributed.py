@@ -1,5 +1,4 @@
 import signal
-import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import torch
 from ppomux.algos.support import checkpoint, ranks
 from ppomux.algos.support.curves import read_curves
 from tests.algos import rank_checks
-from tests.helpers import COUNTER, ENVIRONMENT, ROOT, SMALL, alive, free_port, running, train, wait_for
+from tests.helpers import COUNTER, ROOT, SMALL, alive, torchrun, train, wait_for
 
 FLAKY = """
 import os, torch
@@ -21,11 +20,6 @@ if os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
     os._exit(1)
 ppo.launch(ppo.Args, ppo.main)
 """
-
-
-def torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
-    return running([*command, *arguments], env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_ranks_agree_with_each_other_and_with_one_process():

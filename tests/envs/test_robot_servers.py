@@ -156,7 +156,7 @@ def test_welding_keeps_the_robots_weight_where_it_is(env_id):
 
 @pytest.mark.parametrize("implicit", [False, True])
 def test_a_draft_shows_a_motors_shaking_only_with_the_official_integrator(implicit):
-    """The waist's damping is too strong for the official step, so its speed changes sign in every one."""
+    """A damping that is too strong for the official step makes the waist's speed overshoot and change sign."""
     flips = []
     for draft in (ppomux.Draft(substeps=4, implicit=implicit), None):
         model = copy.copy(physics_for(binary.model_text(draft, np.zeros(23), False)).model)

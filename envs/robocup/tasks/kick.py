@@ -161,7 +161,6 @@ TRIALS = [
     share("rolls 10 m", 90, lambda m: m["distance"] >= 10),
     share("walks on without a fall", 95, lambda m: not m["fell"]),
 ]
-APPROACH_LOW, APPROACH_HIGH = (-0.1, -0.25, -0.6), (0.6, 0.25, 0.6)  # the walk's commands before a kick
 MARGIN = np.array([0.02, 0.02, 0])  # the ball is placed a few cycles ahead of time, and so a little more widely
 WALK_ON_STEPS = 150  # at least; a whole episode also waits for the ball to stop
 ENOUGH_SPEED = 9.0  # m/s
@@ -184,6 +183,17 @@ class AtTheBall(BetweenWalks[State]):
     @abstractmethod
     def _place_ball(self, env: int, place: np.ndarray, heading: Any) -> Change:
         """That ball, for a robot which stands so."""
+
+    def fastest_approach(self) -> float:
+        """The highest forward speed at which it is told to walk about."""
+        return 0.6
+
+    def lead_in(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        for env in ids[self.steps[ids] % 40 == 0]:
+            self.walker.commands[env] = self.rngs[env].uniform(
+                (-0.1, -0.25, -0.6), (self.fastest_approach(), 0.25, 0.6)
+            )
+        return self.steps[ids] >= self._due[ids]
 
     def start_scene(self, env: int, beam: np.ndarray, options: dict[str, Any]) -> Change:
         start = super().start_scene(env, beam, options)
@@ -241,11 +251,10 @@ class Kick(AtTheBall[Kicking]):
         self._best[env] = self._speeds[env] = 0
 
     def lead_in(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        for env in ids[self.steps[ids] % 40 == 0]:
-            self.walker.commands[env] = self.rngs[env].uniform(APPROACH_LOW, APPROACH_HIGH)
+        due = super().lead_in(ids, percept)
         sees = percept.sees_ball & (self.steps[ids] >= self._due[ids] - 1)
         self._seen[ids[sees]] = percept.seen_ball()[sees, :2]
-        ready = (self.steps[ids] >= self._due[ids]) & ~np.isnan(self._seen[ids, 0])
+        ready = due & ~np.isnan(self._seen[ids, 0])
         ball = rotated(self._seen[ids] - percept.position[:, :2], -percept.heading[:, None])
         self.wanted[ids[ready]] = np.hstack([ball, self._setups[ids, 2:]])[ready]
         self._aims[ids], self._lay_at[ids] = percept.heading + self._setups[ids, 2], percept.true_ball[:, :2]

@@ -173,7 +173,6 @@ def _norm(vectors: np.ndarray) -> np.ndarray:
 LENGTHS = 3.0, 20.0  # metres
 # The ball's x and y from the torso, its speed and the direction of that, the aim, and the length.
 LEAST, MOST = (0.4, -0.3, 0, -np.pi, -np.pi / 4, LENGTHS[0]), (1.0, 0.3, 0.5, np.pi, np.pi / 4, LENGTHS[1])
-APPROACH_LOW, APPROACH_HIGH = (-0.1, -0.25, -0.6), (0.7, 0.25, 0.6)  # the walk's commands before a pass
 STRUCK = 1.0  # m/s
 WALK_ON_STEPS = 150
 TRIALS = [
@@ -225,11 +224,12 @@ class Pass(AtTheBall[Passing]):
     def _set_up(self, env: int) -> None:
         self._setups[env], self._struck_at[env], self._tried[env] = self.rngs[env].uniform(LEAST, MOST), np.inf, False
 
+    def fastest_approach(self) -> float:
+        return 1.0 if self.in_training else 0.7  # most falls follow a fast approach, so those get more practice
+
     def lead_in(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        for env in ids[self.steps[ids] % 40 == 0]:
-            self.walker.commands[env] = self.rngs[env].uniform(APPROACH_LOW, APPROACH_HIGH)
         self.wanted[ids], self._aims[ids] = self._setups[ids, 4:], percept.heading + self._setups[ids, 4]
-        return self.steps[ids] >= self._due[ids]
+        return super().lead_in(ids, percept)
 
     def judge(self, ids: np.ndarray, percept: Percept) -> tuple[dict[str, np.ndarray], np.ndarray]:
         state, ball, during = self.state_of(ids), percept.true_ball, self.stage[ids] == DURING
