@@ -22,6 +22,7 @@ from ppomux.envs.trials import Episode, Trial, Trials
 
 HIPS = np.array([0.0625, 0, -0.1155])  # their middle, from the torso
 TRUST = 0.35  # per cycle, in what the legs say about the velocity
+AMENDS = 0.12  # A walk learns to go aside and backwards by this share too slowly, so it is asked for as much more.
 SENSOR_NOISE = Noise(orientation=np.radians(1), gyro=np.radians(2), angles=np.radians(0.2), speeds=np.radians(2))
 
 
@@ -60,7 +61,9 @@ class ContactWalkController(MatchWalkController):
         felt, depth = odometry(percept)
         velocity = state.velocity + np.maximum(TRUST, 1 - state.started) * (felt - state.velocity)
         motion = np.concatenate([velocity[:, :2], percept.gyro[:, 2:]], axis=1)
-        ramp = np.minimum(np.maximum(match_walk.feasible(command) - state.command, -self.ramp), self.ramp)
+        more = np.concatenate([np.minimum(command[:, :1], 0), command[:, 1:2], 0 * knees], axis=1)
+        wanted = match_walk.feasible(command + AMENDS * more)
+        ramp = np.minimum(np.maximum(wanted - state.command, -self.ramp), self.ramp)
         clock = (state.clock + 1) % (2 * self.step_cycles)
         return state._replace(
             started=np.ones_like(knees),
