@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 import ppomux as package
-from benchmarks import match
+from benchmarks import match, meeting
 from ppomux.algos.support import checkpoint
 from ppomux.envs import layers
 from ppomux.envs.literals import parse_pairs
@@ -56,8 +56,7 @@ def test_a_shipped_skill_passes_its_table(skill, flags, ppomux):
 
 def test_the_shipped_walk_stays_up_in_meetings(ppomux):
     """This row of its table needs more trials than the others."""
-    trials = package.Trials("meeting", [MEETING._replace(options=None)], options={"meeting": True})
-    package.register_task("Meetings-v0", type("Meetings", (ContactWalk,), {"eval_trials": trials}))
+    package.register_task("Meetings-v0", type("Meetings", (ContactWalk,), {"eval_trials": meeting.Meeting.eval_trials}))
     output = ppomux(f"eval {PRETRAINED / RUNS['walk']} --env-id Meetings-v0 --episodes 100 --num-envs 50 --json")
     assert json.loads(output)["meeting"][0]["passed"]
 

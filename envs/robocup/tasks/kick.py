@@ -215,6 +215,10 @@ class AtTheBall(BetweenWalks[State]):
             changes[env] = self._place_ball(env, soon, percept.heading[row])
         return changes
 
+    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        walked_on = (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
+        return walked_on & (squares(percept.true_ball[:, 3:]) < 0.05**2)
+
 
 class Kick(AtTheBall[Kicking]):
     controller_class, notice = KickController, 3
@@ -286,10 +290,6 @@ class Kick(AtTheBall[Kicking]):
             "action_change": self.action_change[ids],
         }
         return terms, fell | (done & (self.stage[ids] == DURING) & self.in_training)
-
-    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        walked_on = (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
-        return walked_on & (squares(percept.true_ball[:, 3:]) < 0.05**2)
 
     def critic_inputs(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         """Whether the ball has been hit, and how well."""

@@ -14,7 +14,7 @@ from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Con
 from ppomux.envs.robocup.noise import Noise
 from ppomux.envs.robocup.scene import BALL_RADIUS, Change
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
-from ppomux.envs.robocup.tasks.between_walks import AFTER, DURING, BetweenWalks
+from ppomux.envs.robocup.tasks.between_walks import DURING, BetweenWalks
 from ppomux.envs.robocup.tasks.contact_walk import SENSOR_NOISE, TRUST, odometry
 from ppomux.envs.robocup.tasks.kick import (
     KICK_CYCLES,
@@ -174,7 +174,6 @@ LENGTHS = 3.0, 20.0  # metres
 # The ball's x and y from the torso, its speed and the direction of that, the aim, and the length.
 LEAST, MOST = (0.4, -0.3, 0, -np.pi, -np.pi / 4, LENGTHS[0]), (1.0, 0.3, 0.5, np.pi, np.pi / 4, LENGTHS[1])
 STRUCK = 1.0  # m/s
-WALK_ON_STEPS = 150
 TRIALS = [
     median("median error of the length", "off_length", "at most 15%", "%", lambda percent: percent <= 15),
     median("median error of the aim", "off_aim", "at most 5°", "°", lambda degrees: degrees <= 5),
@@ -265,10 +264,6 @@ class Pass(AtTheBall[Passing]):
             "action_change": self.action_change[ids],
         }
         return terms, fell | (done & self.in_training)
-
-    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        walked_on = (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
-        return walked_on & (squares(percept.true_ball[:, 3:]) < 0.05**2)
 
     def critic_inputs(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         """The true motion of the ball and of the robot, and how good the pass is."""
