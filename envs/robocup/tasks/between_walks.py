@@ -15,6 +15,7 @@ from ppomux.envs.robocup.task import per_joint
 from ppomux.envs.robocup.tasks.match_walk import MatchWalk
 
 BEFORE, DURING, AFTER = -1, 0, 1  # the stages of an episode. The policy acts only during the skill
+WALK_ON_STEPS = 150
 
 
 class BetweenWalks(Skill[State]):
@@ -107,6 +108,12 @@ class BetweenWalks(Skill[State]):
             self.walker.commands[finished] = 0.5, 0, 0
         self._move_on(ids, percept)
         return terms if during.all() else {name: term * during for name, term in terms.items()}, terminated
+
+    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
+        return self.walked_on(ids)
+
+    def walked_on(self, ids: np.ndarray | int) -> np.ndarray:
+        return (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
 
     def _move_on(self, ids: np.ndarray, percept: Percept) -> None:
         if (before := self.stage[ids] == BEFORE).any():

@@ -143,7 +143,6 @@ TRIALS = [
     median("median time to stand", "seconds", "at most 2 s", " s", lambda seconds: seconds <= 2),
 ]
 PUSH, PUSH_STEPS = 2.5, 60  # a push of so many m/s comes every so many steps, until the robot falls
-WALK_ON_STEPS = 150
 GENERATIONS, POPULATION = 160, 30
 
 
@@ -254,9 +253,6 @@ class GetUp(BetweenWalks[Rising]):
         over = (stage == DURING) & (progress[:, -1] >= 1) & self.in_training
         return terms, over | ((stage == AFTER) & fallen(percept))
 
-    def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        return (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
-
     def critic_inputs(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
         return np.stack([*balance(percept).values(), self.velocity[ids, 2], self.stage[ids]], axis=1)
 
@@ -265,8 +261,7 @@ class GetUp(BetweenWalks[Rising]):
         seconds = CYCLE * ((self._stood_at[env] if stood else self.max_episode_steps) - self._rested_at[env])
         if self.in_training:
             return {"stood": stood} | ({"seconds": seconds} if stood else {})
-        walked_on = self.steps[env] - self.stage_began[env] >= WALK_ON_STEPS and self.stage[env] == AFTER
-        figures = {"stood": stood, "seconds": seconds, "fell_again": terminated or not walked_on}
+        figures = {"stood": stood, "seconds": seconds, "fell_again": terminated or not self.walked_on(env)}
         return figures | {"pushed_sideways": abs(np.sin(self._pushed_to[env])) > np.sqrt(0.5)}
 
     def _keep_time(self, ids: np.ndarray, percept: Percept, state: Rising) -> None:

@@ -13,7 +13,7 @@ from ppomux.envs.robocup.controller import LEG_JOINTS, PLANAR, SPIN, VECTOR, Con
 from ppomux.envs.robocup.draft import Draft
 from ppomux.envs.robocup.scene import BALL_RADIUS, Change
 from ppomux.envs.robocup.t1 import CYCLE, LEGS, Percept, turned, wrap
-from ppomux.envs.robocup.tasks.between_walks import AFTER, BEFORE, DURING, BetweenWalks
+from ppomux.envs.robocup.tasks.between_walks import BEFORE, DURING, BetweenWalks
 from ppomux.envs.robocup.tasks.match_walk import MatchWalkController, clock_of_the_legs
 from ppomux.envs.robocup.tasks.walk import fallen, footwork, posture, squares
 from ppomux.envs.robocup.tasks.walk_controller import STRIDE, leg
@@ -162,7 +162,6 @@ TRIALS = [
     share("walks on without a fall", 95, lambda m: not m["fell"]),
 ]
 MARGIN = np.array([0.02, 0.02, 0])  # the ball is placed a few cycles ahead of time, and so a little more widely
-WALK_ON_STEPS = 150  # at least; a whole episode also waits for the ball to stop
 ENOUGH_SPEED = 9.0  # m/s
 
 
@@ -175,6 +174,8 @@ class AtTheBall(BetweenWalks[State]):
     def __init__(self, num_envs: int, walk: str | None = None) -> None:
         super().__init__(num_envs, walk)
         self._due = np.zeros(num_envs, int)  # the step at which the skill begins
+        self._lay_at, self._ball = np.zeros((2, num_envs, 2))  # the ball's place before the swing, and now
+        self._aims, self._fell = np.zeros(num_envs), np.zeros(num_envs, bool)
 
     @abstractmethod
     def _set_up(self, env: int) -> None:
@@ -216,8 +217,14 @@ class AtTheBall(BetweenWalks[State]):
         return changes
 
     def should_truncate(self, ids: np.ndarray, percept: Percept) -> np.ndarray:
-        walked_on = (self.stage[ids] == AFTER) & (self.steps[ids] - self.stage_began[ids] >= WALK_ON_STEPS)
-        return walked_on & (squares(percept.true_ball[:, 3:]) < 0.05**2)
+        """A whole episode also waits for the ball to stop."""
+        return self.walked_on(ids) & (squares(percept.true_ball[:, 3:]) < 0.05**2)
+
+    def _outcome(self, env: int, aim: Any) -> tuple[float, float]:
+        """How far the ball has gone, and by how many degrees it has missed that direction."""
+        x, y = self._ball[env] - self._lay_at[env]
+        along, across = turned(x, y, -aim)
+        return np.hypot(along, across), abs(np.degrees(np.arctan2(across, along)))
 
 
 class Kick(AtTheBall[Kicking]):
@@ -246,9 +253,8 @@ class Kick(AtTheBall[Kicking]):
     def __init__(self, num_envs: int, walk: str | None = None) -> None:
         super().__init__(num_envs, walk)
         self._setups = np.zeros((num_envs, 3))  # the ball's place and the aim as the kick begins
-        self._seen, self._lay_at, self._ball = np.zeros((3, num_envs, 2))  # as seen, at the start, now
-        self._aims, self._best, self._speeds = np.zeros((3, num_envs))
-        self._fell = np.zeros(num_envs, bool)
+        self._seen = np.zeros((num_envs, 2))  # the ball's place, as vision has reported it
+        self._best, self._speeds = np.zeros((2, num_envs))
 
     def _set_up(self, env: int) -> None:
         self._setups[env], self._seen[env] = self.rngs[env].uniform(NEAREST - MARGIN, FARTHEST + MARGIN), np.nan
@@ -298,14 +304,9 @@ class Kick(AtTheBall[Kicking]):
         return np.stack([*speeds, self._best[ids], self.stage[ids]], axis=1)
 
     def metrics(self, env: int, terminated: bool) -> dict[str, float]:
-        x, y = self._ball[env] - self._lay_at[env]
-        along, across = turned(x, y, -(launch(self._aims[env]) if self.in_training else self._aims[env]))
-        figures = {
-            "fell": self._fell[env],
-            "speed": self._speeds[env],
-            "off_aim": abs(np.degrees(np.arctan2(across, along))),
-        }
-        return figures | ({} if self.in_training else {"distance": np.hypot(along, across)})
+        distance, off_aim = self._outcome(env, launch(self._aims[env]) if self.in_training else self._aims[env])
+        figures = {"fell": self._fell[env], "speed": self._speeds[env], "off_aim": off_aim}
+        return figures | ({} if self.in_training else {"distance": distance})
 
     def _place_ball(self, env: int, place: np.ndarray, heading: Any) -> Change:
         x, y, _ = self._setups[env]

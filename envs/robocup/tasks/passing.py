@@ -216,9 +216,8 @@ class Pass(AtTheBall[Passing]):
     def __init__(self, num_envs: int, walk: str | None = None) -> None:
         super().__init__(num_envs, walk)
         self._setups = np.zeros((num_envs, len(LEAST)))
-        self._lay_at, self._ball = np.zeros((2, num_envs, 2))  # before the swing, and now
-        self._aims, self._struck_at, self._error = np.zeros((3, num_envs))
-        self._fell, self._tried = np.zeros((2, num_envs), bool)
+        self._struck_at, self._error = np.zeros((2, num_envs))
+        self._tried = np.zeros(num_envs, bool)
 
     def _set_up(self, env: int) -> None:
         self._setups[env], self._struck_at[env], self._tried[env] = self.rngs[env].uniform(LEAST, MOST), np.inf, False
@@ -282,10 +281,8 @@ class Pass(AtTheBall[Passing]):
         }
         if self.in_training:  # the episode has ended before the ball has stopped
             return figures | {"error": self._error[env]}
-        x, y = self._ball[env] - self._lay_at[env]
-        along, across = turned(x, y, -self._aims[env])
-        off_length = 100 * abs(np.hypot(along, across) / self._setups[env, 5] - 1)
-        return figures | {"off_length": off_length, "off_aim": abs(np.degrees(np.arctan2(across, along)))}
+        distance, off_aim = self._outcome(env, self._aims[env])
+        return figures | {"off_length": 100 * abs(distance / self._setups[env, 5] - 1), "off_aim": off_aim}
 
     def _place_ball(self, env: int, place: np.ndarray, heading: Any) -> Change:
         x, y, speed, direction = self._setups[env, :4]
