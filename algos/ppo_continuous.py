@@ -6,7 +6,8 @@ PPO repeats three steps, and this file has them in that order:
 2. `prepare` judges each action: how much better did it turn out than the critic expected?
 3. `update` makes the better actions more likely, without moving far from the policy that took them.
 
-docs/ppo.md puts the equations beside the functions.
+docs/ppo.md puts the equations beside the functions. At a first reading, start with `main`, and skip every use of
+`ranks`: it keeps the processes of a torchrun job in step, and changes nothing in a single process.
 """
 
 import math
@@ -147,8 +148,9 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, description: dict, args: Args) -> None:
         super().__init__()
         self.observation_space = observation_space
+        # The wiring holds what the weights depend on, such as the number of the critic's own inputs.
         self.wiring = Wiring.of(description, scale_actions=args.scale_actions, clip_observations=args.norm_obs)
-        self.reader = FlatInputs(observation_space, self.wiring)
+        self.reader = FlatInputs(observation_space, self.wiring)  # makes one vector of any observation
         self.actions = ActionLayout(action_space, allow_discrete=False)
         self.bounds = Bounds(self.actions, self.wiring)  # from the actor's −1 to 1 onto the env's own range
         self.obs_normalizer = Normalizer(*self.reader.first_guess, clip=self.wiring.clip_observations)
@@ -271,6 +273,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     raw_obs, extra, actions, rewards, terminated, valid = (torch.from_numpy(a).to(agent.log_std.device) for a in arrays)
     if args.norm_reward:
         rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
+    # `absorb` standardises as the policy did when it acted, and only then updates the mean and the spread.
     obs = agent.obs_normalizer.absorb(raw_obs, raw_obs[:-1][valid]) if args.norm_obs else agent.obs_normalizer(raw_obs)
     critic_obs = torch.cat([obs, agent.critic_normalizer.absorb(extra, extra[:-1][valid])], dim=-1)
     values = agent.critic(critic_obs).squeeze(-1)
@@ -386,6 +389,7 @@ def fade(log_std: Tensor, step: int, args: Args) -> None:
 
 
 def entropy_scale(step: int, args: Args) -> float:
+    """The factor on the entropy bonus, which moves from 1 to `final_ent_scale` over the run."""
     return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
 
 

@@ -288,7 +288,7 @@ def chunks(rows: Tensor) -> tuple[Tensor, ...]:
 
 
 class RowView:
-    """Some rows of a column, in place of a copy of them."""
+    """Some rows of a column, in place of a copy of them. A rollout's pictures are too large to hold twice."""
 
     def __init__(self, column: Tensor, rows: Tensor) -> None:
         self.column, self.rows = column, rows
@@ -413,10 +413,8 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
     if args.norm_reward:
         rewards = scale_rewards(rollout, agent.return_normalizer, args.gamma)
     inputs = {name: torch.from_numpy(buffer).to(device).flatten(0, 1) for name, buffer in rollout.inputs.items()}
-    every_row, learned = (
-        torch.arange(len(inputs["obs"]), device=device),
-        nn.functional.pad(valid, (0, 0, 0, 1)).flatten(),
-    )
+    every_row = torch.arange(len(inputs["obs"]), device=device)
+    learned = nn.functional.pad(valid, (0, 0, 0, 1)).flatten()  # the last inputs are there only to look ahead
     raw_obs, extra = inputs["obs"], inputs["critic_inputs"]
     inputs["obs"], inputs["critic_inputs"] = (torch.empty_like(x, dtype=torch.float32) for x in (raw_obs, extra))
     for number, expert in enumerate(agent.experts):  # each standardises its own rows
@@ -444,6 +442,7 @@ def prepare(agent: Agent, rollout: Rollout, args: Args) -> list[Batch]:
         batch: dict[str, Any] = select(columns, its_rows) | {"image": RowView(images, its_rows)}
         parts = (select(batch, rows) for rows in chunks(every_row[: len(its_rows)]))
         judged = [expert.judge(expert.features(x["obs"], x["image"]), x["action_mask"], x["actions"]) for x in parts]
+        # These two are the log-probabilities of the actions when they were taken.
         batch["discrete"], batch["continuous"] = (torch.cat([part[n] for part in judged]) for n in (0, 1))
         batch["returns"] = batch["values"] + batch["advantages"]
         if args.norm_adv:
@@ -566,6 +565,7 @@ def fade(log_std: Tensor, step: int, args: Args) -> None:
 
 
 def entropy_scale(step: int, args: Args) -> float:
+    """The factor on the entropy bonus, which moves from 1 to `final_ent_scale` over the run."""
     return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
 
 

@@ -497,6 +497,7 @@ def fade(log_std: Tensor, step: int, args: Args) -> None:
 
 
 def entropy_scale(step: int, args: Args) -> float:
+    """The factor on the entropy bonus, which moves from 1 to `final_ent_scale` over the run."""
     return 1 + (args.final_ent_scale - 1) * step / args.total_timesteps
 
 

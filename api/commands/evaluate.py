@@ -120,7 +120,8 @@ def _report(result: dict[str, Any], trials: list[dict[str, Any]]) -> str:
         * (result["faults"] > 0),
     ]
     lines = [f"{result['env_id']}, {result['policy']} policy, {result['episodes']} episodes"]
-    lines += [f"  {name:<14} {value}" for name, value in rows]
+    width = max(14, *(len(name) for name, _ in rows))
+    lines += [f"  {name:<{width}} {value}" for name, value in rows]
     if trials:
         cells = [(row["command"], row["goal"], row["measured"], "pass" if row["passed"] else "FAIL") for row in trials]
         lines += ["", tabulate(cells, ("Trial", "Must reach", "Measured", ""), "plain", disable_numparse=True), ""]
