@@ -1,55 +1,49 @@
-"""Draws the last seconds of a goal from its scorer's percepts. The ball is where vision last put it."""
+"""Draws the last seconds before a goal from all robots' percepts. The ball is where the nearest of them sees it."""
 
-from itertools import pairwise
+import sys
 from pathlib import Path
 
 import imageio.v2 as imageio
-import mujoco
 import numpy as np
 
 from ppomux.envs.robocup import codec
-from ppomux.envs.robocup.painter import scenery
-from ppomux.envs.robocup.t1 import BALL_TO_SI, CYCLE, WIRE_TO_SI, Percept
+from ppomux.envs.robocup.painter import PitchPainter
+from ppomux.envs.robocup.t1 import CYCLE, TRUTH, Percept, to_si
 
-CYCLES, STRIDE = 400, 4
-SKY = 0.6, 0.75, 0.9
-HALF_GOAL, GOAL_HEIGHT = 1.83, 1.83
+BEFORE, AFTER, STRIDE = 550, 12, 5  # cycles
+HEIGHT, WIDTH = 270, 480
 
 
-def draw(messages: list[bytes], goal_line: float, path: Path) -> None:
-    rows = [codec.parse_percept(text) + codec.parse_ball(text + codec.TRUE_BALL + b"0 0 0 0 0 0") for text in messages]
-    percept = Percept(np.array(rows) * np.concatenate([WIRE_TO_SI, BALL_TO_SI]))
-    balls = percept.seen_ball()[np.maximum.accumulate(np.arange(len(rows)) * percept.sees_ball)]
-    line = np.copysign(goal_line, balls[-1, 0])
-    spec = scenery(ball=True)
-    sky = {"type": mujoco.mjtTexture.mjTEXTURE_SKYBOX, "builtin": mujoco.mjtBuiltin.mjBUILTIN_FLAT}
-    spec.add_texture(rgb1=SKY, rgb2=SKY, width=8, height=8, **sky)
-    corners = [(line, y, z) for y, z in np.array([(-1, 0), (-1, 1), (1, 1), (1, 0)]) * (HALF_GOAL, GOAL_HEIGHT)]
-    spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_BOX, size=[0.25, 18, 0.02], pos=[line, 0, 0], rgba=[1] * 4)
-    for ends in pairwise(corners):
-        spec.worldbody.add_geom(
-            type=mujoco.mjtGeom.mjGEOM_CAPSULE, size=[0.06] * 3, fromto=np.ravel(ends), rgba=[1] * 4
-        )
-    model, view = spec.compile(), mujoco.MjvCamera()
-    first = max(int(percept.sees_ball.argmax()), len(rows) - CYCLES)
-    data, shown = mujoco.MjData(model), range(first, len(rows), STRIDE)
-    view.distance, view.elevation, view.lookat[:] = 3.6, -12, (*percept.position[shown[0], :2], 0.6)
-    frames = []
-    with mujoco.Renderer(model, 276, 400) as renderer:
-        for row in shown:
-            view.lookat[:2] += 0.15 * (percept.position[row, :2] - view.lookat[:2])
-            view.azimuth = np.degrees(np.arctan2(-view.lookat[1], line - view.lookat[0])) + 30
-            data.qpos[:] = (
-                *percept.position[row],
-                *percept.quaternion[row],
-                *percept.angles[row],
-                *balls[row],
-                1,
-                0,
-                0,
-                0,
-            )
-            mujoco.mj_kinematics(model, data)
-            renderer.update_scene(data, view)
-            frames.append(renderer.render())
-    imageio.mimwrite(path, frames, duration=1000 * STRIDE * CYCLE, loop=0)
+def draw_best_goal(halves: list[list[list[bytes]]], path: Path) -> None:
+    """Of the first team's goals, the one before which the other team was nearest to the ball."""
+    goals = []
+    for number, robots in enumerate(halves):
+        scored = np.array([(b"(pm Goal_Left)", b"(pm Goal_Right)")[number % 2] in percept for percept in robots[0]])
+        for cycle in np.flatnonzero(scored[1:] & ~scored[:-1]).tolist():
+            goals.append(_scene([percepts[max(0, cycle - BEFORE) : cycle + 1] for percepts in robots]))
+    if not goals:
+        sys.exit("error: the learned team has no goal to draw")
+    best = min(goals, key=_room)
+    painter = PitchPainter(best.shape[1], HEIGHT, WIDTH)
+    frames = [painter.picture(Percept(rows)) for rows in best[::-STRIDE][::-1]]
+    imageio.mimwrite(path, frames + frames[-1:] * AFTER, duration=1000 * STRIDE * CYCLE, loop=0)
+
+
+def _scene(robots: list[list[bytes]]) -> np.ndarray:
+    """Percepts with the ball's place in them, [cycle, robot, value]."""
+    no_truth = codec.TRUE_BALL + b"0 0 0 0 0 0"
+    rows = [[codec.parse_percept(text) + codec.parse_ball(text + no_truth) for text in texts] for texts in robots]
+    values = np.swapaxes(rows, 0, 1) * to_si(ball=True)
+    percept = Percept(values.reshape(-1, values.shape[2]))
+    distances = np.where(percept.sees_ball, percept.ball[:, 0], np.inf).reshape(values.shape[:2])
+    seen = np.flatnonzero(np.isfinite(distances.min(1)))
+    places = percept.seen_ball().reshape(*distances.shape, 3)[seen, distances[seen].argmin(1)]
+    for axis in range(3):
+        values[..., TRUTH.start + axis] = np.interp(np.arange(len(values)), seen, places[:, axis])[:, None]
+    return values
+
+
+def _room(scene: np.ndarray) -> float:
+    others = Percept(scene[:, scene.shape[1] // 2 :].reshape(-1, scene.shape[2]))
+    gaps = np.linalg.norm(others.position - others.true_ball[:, :3], axis=1) + 5 * (others.height < 0.45)
+    return float(gaps.reshape(len(scene), -1).min(1).mean())

@@ -2,7 +2,7 @@
 
 import gymnasium as gym
 
-from ppomux.envs.registry import register_task, set_defaults
+from ppomux.envs.registry import TABLES, TableSpec, register_task, set_defaults
 from ppomux.envs.robocup.tasks.base_walk import BaseWalk
 from ppomux.envs.robocup.tasks.contact_walk import ContactWalk
 from ppomux.envs.robocup.tasks.get_up import GetUp
@@ -27,6 +27,29 @@ register_task("T1BaseWalk-v0", BaseWalk)
 # This is set by id and not in the class, because a subclass may need what the draft leaves out.
 for name in ("T1Walk-v0", "T1Walk-v1", "T1Walk-v2", "T1Kick-v0", "T1Pass-v0"):
     set_defaults(name, physics="draft")
+
+SOCCER = "T1Soccer-v0"
+TABLES[SOCCER] = TableSpec(SOCCER, "ppomux.envs.robocup.soccer.table:Soccer")
+set_defaults(
+    SOCCER,
+    physics="draft",
+    total_timesteps=50_000_000,
+    num_envs=768,
+    num_steps=64,
+    num_minibatches=12,
+    update_epochs=2,
+    hidden=(128, 128),
+    optimizer="soap",
+    learning_rate=3e-3,
+    desired_kl=0.06,
+    gamma=0.99,
+    gae_lambda=0.88,
+    ent_coef=0.001,
+    final_ent_scale=0.0,
+    noise_fade=0.5,
+    eval_interval=25_000_000,
+    eval_episodes=4,
+)
 
 gym.register("Arena-v0", "ppomux.envs.games.arena:Arena")
 set_defaults(

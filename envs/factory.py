@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import psutil
 
 from ppomux.envs import values
-from ppomux.envs.registry import env_name, find_spec, id_of, robot_task
+from ppomux.envs.registry import TABLES, env_name, find_spec, id_of, robot_task
 from ppomux.envs.remote.driver import RemoteDriver
 from ppomux.envs.remote.maker import EnvMaker
 from ppomux.envs.robocup.driver import RobotDriver
@@ -23,6 +23,7 @@ from ppomux.net.process import usable_cores
 
 T = TypeVar("T", bound=Task)
 OFFICIAL_SERVER_MEMORY = 200 << 20  # bytes, at the least
+_SERVED = "cannot reach a served game: give its server --env-kwargs physics=draft or reward_weights={...}"
 _SERVER_OPTIONS = ("connect", "envs_per_server", "log_dir", "step_timeout", "server_memory_limit", "on_tick")
 
 
@@ -77,9 +78,15 @@ def make(
         raise PpomuxError(f"--action-repeat must be from 1 to 65535, got {action_repeat}")
     if connect is None:
         find_spec(env_id)
-    unusable = {f"--server {server}": server not in ("fast", "native"), "--physics draft": physics == "draft"}
-    unusable |= {"--reward-weights": reward_weights}
-    _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
+    if env_id in TABLES:
+        _refuse({f"--server {server}": server != "fast", "--wrappers": wrappers}, f"is not for {env_id}")
+        _refuse({"--physics draft or --reward-weights": connect and (physics == "draft" or reward_weights)}, _SERVED)
+        _check_physics(physics, reward_weights)
+        env_kwargs |= {} if connect else {"physics": physics or "exact", "reward_weights": dict(reward_weights or {})}
+    else:
+        unusable = {f"--server {server}": server not in ("fast", "native"), "--physics draft": physics == "draft"}
+        unusable |= {"--reward-weights": reward_weights}
+        _refuse(unusable, f"is for robot tasks, and {env_id} is not one")
     if env_name(env_id) == UNITY:
         unusable = {"--action-repeat": action_repeat != 1, "--wrappers": wrappers, "--env-index": env_index}
         unusable |= {"--connect": connect, "--server native": server == "native", "--agents": agents}
@@ -142,11 +149,7 @@ def _robots(
     _check_sizes(num_envs, options["envs_per_server"])
     if not options["connect"]:
         expect_robots()
-    for name, weight in (reward_weights or {}).items():
-        if not isinstance(values.plain(weight, name), int | float) or not math.isfinite(weight):
-            raise PpomuxError(f"--reward-weights takes finite numbers, got {name}={weight!r}")
-    if physics not in (None, "draft", "exact"):
-        raise PpomuxError(f"unknown physics {physics!r}: choose draft or exact")
+    _check_physics(physics, reward_weights)
     _refuse({"--physics draft": physics == "draft" and server != "fast"}, "needs the fast server")
     task = make_task(task_class, num_envs, task_kwargs)
     num_envs, shared, options["together"] = len(task.steps), len(task.robots) > 1, task.learners
@@ -206,6 +209,14 @@ def _refuse(flags: Mapping[str, object], why: str) -> None:
     for flag, given in flags.items():
         if given:
             raise PpomuxError(f"{flag} {why}")
+
+
+def _check_physics(physics: str | None, reward_weights: Mapping[str, float] | None) -> None:
+    for name, weight in (reward_weights or {}).items():
+        if not isinstance(values.plain(weight, name), int | float) or not math.isfinite(weight):
+            raise PpomuxError(f"--reward-weights takes finite numbers, got {name}={weight!r}")
+    if physics not in (None, "draft", "exact"):
+        raise PpomuxError(f"unknown physics {physics!r}: choose draft or exact")
 
 
 def _check_sizes(num_envs: int, envs_per_server: int | None) -> None:

@@ -45,6 +45,16 @@ class GameSpec(EnvSpec):
         return creator(**copy.deepcopy(self.kwargs) | kwargs)
 
 
+class TableSpec(GameSpec):
+    """Its entry point makes the table for all the worlds of a server, from their number, --agents and `opposed`.
+
+    It also takes `physics` and `reward_weights`. Gymnasium has no form for such an env, and does not know its id.
+    """
+
+
+TABLES: dict[str, TableSpec] = {}
+
+
 def register_task(env_id: str, task: type[Task]) -> None:
     """Make a robot task known to `--env-id`, `ppomux.make`, `gym.make` and `gym.make_vec`."""
     gym.register(
@@ -103,6 +113,8 @@ def find_spec(env_id: str) -> EnvSpec:
         if not importlib.util.find_spec("envpool"):
             raise PpomuxError(f"{env_id} needs EnvPool: run {install_advice('envpool')}")
         return EnvSpec(name, vector_entry_point="ppomux.envs.remote.native:EnvPool", kwargs={"task": name})
+    if env_id in TABLES:
+        return TABLES[env_id]
     found = _CLASSES.get(env_id)
     if module and not found:
         if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
@@ -128,7 +140,7 @@ def find_spec(env_id: str) -> EnvSpec:
             limit = {} if game.max_cycles in (None, -1) else {"max_cycles": game.max_cycles}
             return GameSpec(name, game.entry_point, kwargs=limit | game.kwargs)
     if name not in gym.registry:
-        close = difflib.get_close_matches(name, [*gym.registry, *games], 1)
+        close = difflib.get_close_matches(name, [*gym.registry, *TABLES, *games], 1)
         raise UnknownEnvError(f"unknown env {env_id}" + (f": did you mean {close[0]}?" if close else ""))
     return gym.registry[name]
 

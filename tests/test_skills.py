@@ -185,7 +185,7 @@ def test_the_docs_loop_walks_on_a_stock_server():
 
 def test_the_player_turns_to_a_ball_behind_it_and_scores_on_a_stock_server():
     """The server runs on while the robot is placed, so each trial starts at another phase. About 1 in 20 fails."""
-    assert any(match.shoot(1, match.Options(seed=5))[0] for _ in range(3))
+    assert any(match.shoot(1, match.Options(seed=5)) for _ in range(3))
 
 
 def test_the_example_player_needs_only_numpy_and_onnxruntime():

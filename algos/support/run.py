@@ -289,7 +289,7 @@ class Run:
         """They open at the start, so that a failure to open them does not end the run after hours of training."""
         args = self.args
         # Robots get local servers even under --connect, as an official server there would take no second env.
-        own = {"physics": "exact", "connect": None} if robot_task(args.env_id) else {}
+        own = {"physics": "exact"} | ({"connect": None} if robot_task(args.env_id) else {})
         try:
             team = evaluation.team_size(self.envs) or 1
             count, first_index = team * min(EVAL_ENVS, args.eval_episodes), args.num_envs * ranks.size()

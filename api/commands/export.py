@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import gymnasium as gym
 import tyro
 
 from ppomux.algos.support import checkpoint, wiring
@@ -11,6 +12,7 @@ from ppomux.algos.support.agent import load_agent
 from ppomux.algos.support.flags import FilePath, PathText
 from ppomux.algos.support.folder import check_output, write_output
 from ppomux.algos.support.spaces import probes
+from ppomux.envs.catalog import SOCCER
 from ppomux.envs.factory import make_task
 from ppomux.envs.literals import parse_pairs
 from ppomux.envs.recipe import SETTINGS
@@ -19,6 +21,7 @@ from ppomux.envs.robocup.task import Task
 from ppomux.exports.arrays import to_npz
 from ppomux.exports.graph import to_onnx
 from ppomux.exports.skill import to_skill
+from ppomux.exports.soccer import to_player
 from ppomux.exports.unity import to_unity
 from ppomux.net.errors import PpomuxError
 
@@ -32,7 +35,8 @@ class Options:
     out: FilePath = Path("policy.onnx")
     """an .onnx file, or an .npz file of plain layers for agents that have only NumPy"""
     skill: bool = False
-    """put a robot task's controller into the .onnx file too: it then takes sensors, and gives motor commands"""
+    """put a robot task's controller into the .onnx file too: it then takes sensors, and gives motor commands.
+    For T1Soccer-v0 it takes percepts, and gives the skills' commands"""
     unity: bool = False
     """write the .onnx file with the inputs and outputs that ML-Agents 3.0 or later expects in Unity"""
     algorithm: PathText | None = None
@@ -53,7 +57,9 @@ def main(options: Options) -> None:
         name: saved["args"][name] for name in ("env_id", *SETTINGS) if name in saved["args"] and name != "connect"
     }
     metadata["step"] = saved["step"]
-    if options.skill:
+    if options.skill and saved["args"]["env_id"] == SOCCER:
+        data = to_player(agent, gym.spaces.flatdim(space), metadata)
+    elif options.skill:
         data = to_skill(agent, _task(saved), description, metadata)
     elif options.unity:
         data = to_unity(agent, space, description)

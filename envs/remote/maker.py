@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ppomux.envs import graphics
 from ppomux.envs.literals import parse_call
-from ppomux.envs.registry import GameSpec, env_name, find_spec, import_users_module, robot_task
+from ppomux.envs.registry import GameSpec, TableSpec, env_name, find_spec, import_users_module, robot_task
 from ppomux.envs.seats import MAX_NATIVE_SEATS, MAX_SEATS
 from ppomux.net.errors import PpomuxError
 
@@ -57,11 +57,15 @@ class EnvMaker:
 
     @property
     def seats_per_server(self) -> int:
-        return MAX_NATIVE_SEATS if self.kind == "native" else MAX_SEATS
+        return MAX_NATIVE_SEATS if self.kind == "native" or self.makes_table else MAX_SEATS
 
-    def make(self, number: int, seats: int = 1) -> Any:
-        """An env, one world of a game, or a native vector env with so many seats."""
-        kwargs: dict[str, Any] = self.kwargs | self._numbered(number)
+    @functools.cached_property
+    def makes_table(self) -> bool:
+        return isinstance(self.spec or find_spec(self.env_id), TableSpec)
+
+    def make(self, number: int, seats: int = 1, **table: Any) -> Any:
+        """An env, one world of a game, a native vector env with so many seats, or a whole table."""
+        kwargs: dict[str, Any] = self.kwargs | self._numbered(number) | table
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 spec = self.spec or find_spec(self.env_id)

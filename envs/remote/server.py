@@ -61,6 +61,10 @@ def open_table(maker: EnvMaker, wishes: Wishes, numbers: Sequence[int], still_bu
         numbers = (
             [number // wishes.together for number in numbers[:: wishes.together]] if wishes.together else numbers[:1]
         )
+    if maker.makes_table:
+        if (seed := wishes.seed_of(numbers[0])) is not None:
+            seed_globals(seed)
+        return maker.make(numbers[0], count=len(numbers), agents=wishes.agents, opposed=wishes.opposed)
     try:
         for number in numbers[: 1 if maker.kind == "native" else None]:
             if (seed := wishes.seed_of(number)) is not None:

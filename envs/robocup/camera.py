@@ -19,8 +19,9 @@ WIDTH, HEIGHT = 480, 368
 class Camera:
     """It draws in another process, as a graphics driver that fails may take its process along."""
 
-    def __init__(self, ball: bool, robots: int) -> None:
+    def __init__(self, ball: bool, robots: int, pitch: bool = False) -> None:
         command = [sys.executable, "-P", "-m", "ppomux.envs.robocup.painter", str(robots), *["ball"] * ball]
+        command += ["pitch"] * pitch
         variables = environment() | choose_graphics()
         self._exits = contextlib.ExitStack()
         self._log = self._exits.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (`close` does that)
@@ -29,7 +30,7 @@ class Camera:
         self._exits.callback(self._process.kill)
 
     def picture(self, percept: Percept) -> np.ndarray:
-        """It has a row for each robot of a world, and the picture is centred on the first."""
+        """It has a row for each robot of a world, and the picture is centred on the first, or on a pitch the ball."""
         assert self._process.stdin
         assert self._process.stdout
         with contextlib.suppress(BrokenPipeError):

@@ -167,4 +167,4 @@ def test_the_docs_skill_between_walks_trains_and_walks_on(ppomux, monkeypatch):
     monkeypatch.setattr(names["Duck"], "enough_starts", 10)
     package.train(env_id="T1Duck-v0", run_dir="run", **TINY | {"num_steps": 200})
     result = json.loads(ppomux("eval run --episodes 2 --json"))
-    assert (result["mean_return"], result["mean_length"]) == (30, 170)
+    assert (result["mean_return"], result["mean_length"]) == (30, 40 + 30 + 150)

@@ -1,0 +1,1 @@
+"""T1Soccer-v0: football, played with the shipped skills."""
