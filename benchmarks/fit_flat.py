@@ -52,9 +52,8 @@ def play(seed: int, skills: str | None) -> tuple[np.ndarray, np.ndarray]:
             wanders, passes = rng.random((2, *shape)) < np.reshape([0.2, 0.75], (2, 1, 1))
             whim, haste = rng.uniform(SLOWEST, FASTEST, (*shape, 3)), rng.uniform(0.5, 2, shape)
             passes[:SHOT_AT] = False
-            beyond = rng.uniform(-0.5, 1, shape).clip(0) + 1j * rng.normal(
-                0, 0.15, shape
-            )  # where it runs, from the ball
+            # Where it runs, from the ball.
+            beyond = rng.uniform(-0.5, 1, shape).clip(0) + 1j * rng.normal(0, 0.15, shape)
         if step % 15 == 5:
             way = np.exp(1j * (games.heading[:SHOT_AT, 0] + rng.normal(0, 1, SHOT_AT)))
             games.ball[:SHOT_AT] = games.place[:SHOT_AT, 0] + (4 + 1j * rng.uniform(-0.4, 0.4, SHOT_AT)) * way
@@ -103,11 +102,12 @@ def fit_walk(before: Any, after: Any, orders: np.ndarray) -> tuple[dict[str, Any
         return rows
 
     numbers = robust(lambda numbers: (speeds(numbers) - measured)[calm].ravel(), np.repeat([1, 0.5, 0.2], 3), 0.1)
-    parts = flat.swaying(np.array([np.roll(speeds(numbers), lag, 0) for lag in range(flat.LAGS)]))
+    walked = speeds(numbers)
+    parts = flat.swaying(np.array([np.roll(walked, lag, 0) for lag in range(flat.LAGS)]))
     sway = np.linalg.lstsq(parts[calm], measured[calm])[0]
-    fitted = dict(zip(names, numbers.reshape(3, 3), strict=True))
-    fitted |= {"sway": sway.ravel(), "walk_noise": spread((parts @ sway - measured)[calm])}
-    return fitted, np.where(walking[..., None], parts @ sway, measured)
+    fitted, swayed = dict(zip(names, numbers.reshape(3, 3), strict=True)), parts @ sway
+    fitted |= {"sway": sway.ravel(), "walk_noise": spread((swayed - measured)[calm])}
+    return fitted, np.where(walking[..., None], swayed, measured)
 
 
 def fit_ball(before: Any, after: Any) -> dict[str, Any]:
@@ -144,8 +144,8 @@ def fit_passes(before: Any, after: Any, orders: np.ndarray, drag: np.ndarray) ->
         if np.abs(course.place[: end + 1, 1 - robot] - start.ball).min() < 0.9:
             continue
         hits = np.flatnonzero((course.toucher[: end + 1] == robot) & (np.abs(course.ball_velocity[: end + 1]) > 1))
-        fell = course.down[: end + 2, robot].any()
-        tries.append((*flat.haste(abs(start.ball - start.place[robot]), abs(start.velocity[robot])), fell))
+        way, fell = abs(start.ball - start.place[robot]), course.down[: end + 2, robot].any()
+        tries.append((*flat.haste(way, abs(start.velocity[robot])), fell))
         for hit in hits[-1:]:
             free = np.argmax(np.append(course.toucher[hit + 1 :] != rules.NOBODY, True))
             if free > 8 and not fell:  # a real ball slides and curves at first
@@ -154,9 +154,7 @@ def fit_passes(before: Any, after: Any, orders: np.ndarray, drag: np.ndarray) ->
                     wrap(np.angle(went) - start.heading[robot] - aim),
                     np.interp(abs(went), reaches[free], speeds[0]),
                 )
-                strikes.append(
-                    (abs(start.ball - start.place[robot]), abs(aim), length, hit + 0.5, end - hit, aside, speed)
-                )
+                strikes.append((way, abs(aim), length, hit + 0.5, end - hit, aside, speed))
     way, aim, length, delay, recovery, aside, speed = np.transpose(strikes)
     causes = np.c_[np.ones(len(way)), way, aim]
     timing = optimize.nnls(causes, delay)[0]
