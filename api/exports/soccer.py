@@ -35,7 +35,7 @@ class _Cycle(nn.Module):
         percept, old = Percept(sensors * WIRE_TO_SI), mind.Memory(*rest[7:])
         eyes, sight = mind.glimpse(mind.Eyes(*rest[:3]), mind.Sight(*rest[3:7]), percept, seen * BALL_TO_SI[:3])
         pose = percept.position[:, :1], percept.position[:, 1:2], percept.heading[:, None]
-        now = mind.Now(*pose, *(game[:, n : n + 1] for n in range(game.shape[1])))
+        now = mind.Now(*pose, *mind.columns(game))
         memory = mind.remember(old, sight, now)
 
         given = {

@@ -101,7 +101,7 @@ def obey(orders: Orders, memory: Memory, now: Now) -> Orders:
         _kick_in_to_come(memory, now),
         _way_of_their_kick_in(memory, now),
         _ball_beside_a_line(memory, now),
-        (100 * now.side, now.y, 100.4, (now.kick_off > 0) & ~takes_it),  # the other half
+        (*_all_beyond(-0.4 * now.side, now.y, now.side, 0), (now.kick_off > 0) & ~takes_it),  # the other half
     ]
     centre_x, centre_y, radius, holds = (join(*(nowhere + n for n in part)) for part in zip(*circles, strict=True))
     ahead, aside = from_me(centre_x, centre_y, now)
@@ -124,6 +124,11 @@ def obey(orders: Orders, memory: Memory, now: Now) -> Orders:
     )
 
 
+def _all_beyond(x: Any, y: Any, way_x: Any, way_y: Any, radius: float = 100.0) -> tuple[Any, ...]:
+    """A circle so large that it holds all of the field that lies beyond this place, in this direction."""
+    return x + radius * way_x, y + radius * way_y, radius
+
+
 def _kick_in_to_come(memory: Memory, now: Now) -> tuple[Any, ...]:
     """The circle where the ball will roll over a side line. The referee gives nobody time to leave that afterwards."""
     x, y, vx, vy, fresh = (part[..., :1] for part in memory[:5])
@@ -136,8 +141,8 @@ def _kick_in_to_come(memory: Memory, now: Now) -> tuple[Any, ...]:
 def _way_of_their_kick_in(memory: Memory, now: Now) -> tuple[Any, ...]:
     """The strip along that side line. A ball that hit it there could rebound over the line, and have it removed."""
     y = memory.y[..., :1]
-    centre = np.where(y > 0, 1, -1) * (now.side_line + 100)
-    return now.x, centre, 100 + now.circle, (now.restart < 0) & (np.abs(y) > now.side_line - 1)
+    outwards, holds = np.where(y > 0, 1, -1), (now.restart < 0) & (np.abs(y) > now.side_line - 1)
+    return *_all_beyond(now.x, outwards * (now.side_line - now.circle), 0, outwards), holds
 
 
 def _their_goal_area_is_risky(memory: Memory, now: Now) -> Any:

@@ -41,7 +41,7 @@ def with_the_ball(games: Any, way: np.ndarray, velocities: np.ndarray, solid: np
 
 def with_robots(games: Any, velocities: np.ndarray, pairs: np.ndarray) -> Encounters:
     """At the velocities that they intend. An outcome has, for each, the change to its three speeds, and if it falls."""
-    start, step = (part[:, None] - part[:, :, None] for part in (games.place, DECISION * velocities))
+    start, step = offsets(games, velocities)
     closest, lying = nearest_approach(start, step), games.down[:, None] * 1 + games.down[:, :, None]
     rows, ones, others = who = np.nonzero(pairs & (np.abs(closest) < np.choose(lying, [BODY_REACH, LYING_REACH, 0])))
     one, other = (rows, ones), (rows, others)
@@ -59,6 +59,11 @@ class Recordings:
         """For each, the outcome of the nearest recorded situation."""
         blurred = rng.normal(encounters.situations, BLUR).astype(np.float32)
         return self._outcomes[(blurred @ self._situations - self._sizes).argmax(1)]
+
+
+def offsets(games: Any, velocities: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For [game, one, other]: the way from the one robot to the other, and its change during this decision."""
+    return tuple(part[:, None] - part[:, :, None] for part in (games.place, DECISION * velocities))
 
 
 def nearest_approach(start: np.ndarray, step: np.ndarray) -> np.ndarray:

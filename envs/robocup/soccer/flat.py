@@ -91,7 +91,7 @@ class Flat:
         self._intend(games, swaying(speeds) @ self._sway, to_strike, direction, model)
         due = (to_strike > 0) & (to_strike <= 1)
         fell = (self._meet(games, model) | (due & (speed == 0))) & games.playing & ~games.down
-        self._move_ball(games, games.playing & ~games.passing, model)
+        self._move_ball(games, model)
         games.place += DECISION * games.velocity
         games.heading = wrap(games.heading + DECISION * games.turning)
         self._strike(games, due & ~fell, direction, speed)
@@ -143,17 +143,17 @@ class Flat:
             np.logical_or.at(fell, (met.who[0], robots), falls > 0)
 
         # Whatever was recalled, none may walk through another.
-        start, step = (part[:, :, None] - part[:, None] for part in (games.place, DECISION * games.velocity))
+        start, step = encounters.offsets(games, games.velocity)
         gap, normal = np.abs(encounters.nearest_approach(start, step)), start / (np.abs(start) + 1e-9)
         overlap = (gap < SOLID) * np.maximum(SOLID - ((start + step) * normal.conj()).real, 0)
-        games.velocity += (normal * overlap).sum(2) / (2 * DECISION) * ~games.down
+        games.velocity -= (normal * overlap).sum(2) / (2 * DECISION) * ~games.down
         games.bumped = ((gap < BUMP) & (sides(games)[:, None] == sides(games))).sum(2) > 1
         return fell
 
-    def _move_ball(self, games: Any, solid: np.ndarray, model: Any) -> None:
+    def _move_ball(self, games: Any, model: Any) -> None:
         velocity = rolled(games.ball_velocity, model["drag"][:, 0])
         way = DECISION * (games.ball_velocity + velocity) / 2
-        met = encounters.with_the_ball(games, way, games.velocity, solid)
+        met = encounters.with_the_ball(games, way, games.velocity, games.playing & ~games.passing)
         touched, x, y, vx, vy = self._touches.recall(met, self._rng).T
         place, after = met.to_field(np.array([x + 1j * y, vx + 1j * vy]))[:, touched > 0]
         order = self._rng.permutation(len(place))  # of two that touch it, either may be the last
