@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import numpy as np
 import onnxruntime
@@ -164,7 +165,8 @@ def test_the_docs_dribble_starts_as_the_walk_and_its_file_follows_the_ball_on_a_
 
 def test_the_docs_skill_between_walks_trains_and_walks_on(ppomux, monkeypatch):
     exec(docs_code("skills.md", "class DuckController"), names := {"__name__": "duck"})
-    monkeypatch.setattr(names["Duck"], "enough_starts", 10)
-    package.train(env_id="T1Duck-v0", run_dir="run", **TINY | {"num_steps": 200})
+    monkeypatch.setattr(names["Duck"], "enough_starts", 60)
+    progress = ppomux("train --env-id T1Duck-v0 --run-dir run --num-envs 2 --total-timesteps 400 --eval-interval 0")
+    assert float(re.findall(r"return (\S+)", progress)[-1]) > 20  # its episodes get as far as the skill
     result = json.loads(ppomux("eval run --episodes 2 --json"))
     assert (result["mean_return"], result["mean_length"]) == (30, 40 + 30 + 150)
