@@ -25,8 +25,9 @@ from ppomux.net.errors import PpomuxError
 
 MOST_PLAYERS = 3
 DECISIONS, TRAINING_DECISIONS = 600, 300  # after which a game without a goal is a draw
-# For this share of the training, no robot may let itself be lined up. Or it would never learn to dribble and tackle.
-UNAIDED = 0.5
+# Between these shares of the training, more and more teams may let their robots be lined up. With that from the start,
+# none would learn to dribble and tackle. While only some may, each style learns to play against the other.
+AIDED = 0.25, 0.85
 LONG_PASS, LEEWAY, AMBLE = 15.0, 3.0, 0.8  # metres, metres and m/s
 WEIGHTS = {
     "goal": 1.5,
@@ -34,6 +35,7 @@ WEIGHTS = {
     "advance": 0.02,  # for each metre that the ball comes nearer to their goal, and leaves ours
     "approach": 0.015,  # for each metre that a team's nearest robot walks towards the ball. It fades in training
     "post": 0.035,  # for each metre that any other gains towards its post on one who ambles there
+    "blind": -0.005,  # for each decision in which it stands, and has not seen the ball for more than a second
     "fall": -0.1,
     "bump": -0.02,  # for each decision in which it touches a teammate
     "penalty": -1.0,
@@ -87,7 +89,7 @@ class Soccer(Table):
         self.games.scale = 1
         width = mind.observe(self.memory, self.now(self.games)).shape[-1]
         super().__init__(count * len(names), gym.spaces.Box(-np.inf, np.inf, (width,), np.float32), conduct.ACTIONS)
-        self._asking, self._starting, self._within = np.zeros((3, count, len(names)), bool)
+        self._asking, self._starting, self._within, self._aided = np.zeros((4, count, len(names)), bool)
         self._actions, self._starts = self.actions.blank(self.size), dict[int, Start]()
         self._played, self._fouls = np.zeros(count, int), np.zeros((2, count, len(names)))  # falls, and penalties
         self._camera: Camera | None = None
@@ -150,6 +152,7 @@ class Soccer(Table):
             counts = np.full(2, min(players, rng.choice([1, 2, 3], p=[0.45, 0.15, 0.4])) if training else players)
             counts[1] -= training and rng.random() < 0.1
             game.playing = (np.arange(players) < counts[:, None]).ravel()
+            self._aided[world] = np.repeat(rng.uniform(*AIDED, 2) < self._progress, players)
             game.scale = min(1, rng.uniform(0.4, 0.8) + 2 * self._progress)
             if training and rng.random() < 0.75:
                 rules.scatter(game, 1.5 + min(10 * self._progress, 3), rng)
@@ -177,7 +180,7 @@ class Soccer(Table):
         wished = conduct.wishes(choice.reshape(*shape, 1), values.reshape(*shape, -1), memory, now)
         self.orders = conduct.Orders(*(part * games.playing[..., None] for part in conduct.obey(wished, memory, now)))
         sight = self.pitch.play(worlds, games, self.orders, mind.look(memory, now)[..., 0])
-        terms = self._terms(before, games)
+        terms = self._terms(before, games) | {"blind": (memory.fresh[..., 0] < 0.5) & ~games.down}
         goal, penalised = rules.referee(games, before.ball)
         terms |= {"goal": goal[:, None] == self._sides, "conceded": goal[:, None] == -self._sides, "penalty": penalised}
         self.games[worlds] = games
@@ -231,7 +234,7 @@ class Soccer(Table):
         for whole, part in zip(self.memory, memory, strict=True):
             whole[worlds] = part
         told, options = games.playing, conduct.options(memory, now) > 0
-        options[..., conduct.LINE_UP] &= self._progress > UNAIDED
+        options[..., conduct.LINE_UP] &= self._aided[worlds]
         info = info | {AGENT: rows.T, "action_mask": options}
         info[CRITIC_INPUTS] = self._truth(games, mind.mirror(memory, now)).astype(np.float32)
         columns = {name: np.broadcast_to(part, told.shape + part.shape[2:])[told] for name, part in info.items()}
