@@ -10,7 +10,7 @@ import pytest
 import ppomux as package
 from ppomux.envs.robocup.soccer import conduct, flat, mind, rules
 from ppomux.envs.robocup.soccer.rules import FREE_KICK, GOAL_KICK, KICK_OFF
-from ppomux.envs.robocup.soccer.table import Soccer
+from ppomux.envs.robocup.soccer.table import WEIGHTS, Soccer
 from ppomux.envs.robocup.t1 import BALL_TO_SI, WIRE_TO_SI, wrap
 from tests.helpers import PRETRAINED
 
@@ -201,6 +201,32 @@ def test_lining_up_leads_to_a_shot_on_the_draft():
         if (scored := games.ball.real > rules.GOAL_LINE).all():
             break
     assert scored.sum() >= 17
+
+
+@pytest.mark.parametrize(("progress", "least", "most"), [(0.2, 0, 0), (0.55, 0.35, 0.65), (1, 1, 1)])
+def test_lining_up_comes_in_team_by_team(progress, least, most, monkeypatch):
+    monkeypatch.setattr(conduct, "options", lambda _, now: np.ones((*now.x.shape[:2], 3)))
+    table, told = Soccer(100, (), True, players=2, physics="draft"), []
+    table._seed(0)
+    table.set_progress(progress)
+    table._begin(np.arange(100), types.SimpleNamespace(add_batch=lambda *batch: told.extend(batch)))
+    seats, outcomes = told
+    allowed = outcomes.info["action_mask"][:, conduct.LINE_UP]
+    assert least <= allowed.mean() <= most
+    assert (np.diff(allowed)[np.diff(seats // 2) == 0] == 0).all()
+
+
+def test_a_robot_pays_for_losing_sight_of_the_ball():
+    weights = dict.fromkeys(WEIGHTS, 0) | {"blind": -1}
+    table, told = Soccer(1, (), True, players=1, physics="draft", reward_weights=weights), []
+    answer = types.SimpleNamespace(add_batch=lambda _, outcomes: told.append(outcomes.rewards.tolist()))
+    table._seed(0)
+    table._begin(world := np.array([0]), answer)
+    games = table.games
+    games.restart, games.restart_side, games.place, games.heading = 0, 0, (-9, 9), 0  # the second looks away
+    for _ in range(10):
+        table._play(world, answer)
+    assert told[1] == [0, 0] and told[-1] == [0, -1]
 
 
 def test_the_shipped_file_decides_as_the_policy_does_in_the_env(monkeypatch):
