@@ -28,6 +28,9 @@ DECISIONS, TRAINING_DECISIONS = 600, 300  # after which a game without a goal is
 # Between these shares of the training, more and more teams may let their robots be lined up. With that from the start,
 # none would learn to dribble and tackle. While only some may, each style learns to play against the other.
 AIDED = 0.25, 0.85
+# In this share of the training games, the away team must line up and pass whenever it can. Policies that meet only
+# their like can all come to dribble, and then lose to anyone who shoots at once.
+DIRECT = 0.35
 LONG_PASS, LEEWAY, AMBLE = 15.0, 3.0, 0.8  # metres, metres and m/s
 WEIGHTS = {
     "goal": 1.5,
@@ -90,6 +93,7 @@ class Soccer(Table):
         width = mind.observe(self.memory, self.now(self.games)).shape[-1]
         super().__init__(count * len(names), gym.spaces.Box(-np.inf, np.inf, (width,), np.float32), conduct.ACTIONS)
         self._asking, self._starting, self._within, self._aided = np.zeros((4, count, len(names)), bool)
+        self._direct = np.zeros_like(self._aided)
         self._actions, self._starts = self.actions.blank(self.size), dict[int, Start]()
         self._played, self._fouls = np.zeros(count, int), np.zeros((2, count, len(names)))  # falls, and penalties
         self._camera: Camera | None = None
@@ -153,6 +157,7 @@ class Soccer(Table):
             counts[1] -= training and rng.random() < 0.1
             game.playing = (np.arange(players) < counts[:, None]).ravel()
             self._aided[world] = np.repeat(rng.uniform(*AIDED, 2) < self._progress, players)
+            self._direct[world] = (self._sides < 0) & (training and rng.random() < DIRECT)
             game.scale = min(1, rng.uniform(0.4, 0.8) + 2 * self._progress)
             if training and rng.random() < 0.75:
                 rules.scatter(game, 1.5 + min(10 * self._progress, 3), rng)
@@ -233,9 +238,7 @@ class Soccer(Table):
         memory = self.remembered(memory, sight, now)
         for whole, part in zip(self.memory, memory, strict=True):
             whole[worlds] = part
-        told, options = games.playing, conduct.options(memory, now) > 0
-        options[..., conduct.LINE_UP] &= self._aided[worlds]
-        info = info | {AGENT: rows.T, "action_mask": options}
+        told, info = games.playing, info | {AGENT: rows.T, "action_mask": self._options(worlds, games, memory, now)}
         info[CRITIC_INPUTS] = self._truth(games, mind.mirror(memory, now)).astype(np.float32)
         columns = {name: np.broadcast_to(part, told.shape + part.shape[2:])[told] for name, part in info.items()}
         observations = mind.observe(memory, now).astype(np.float32)[told].view(np.uint8)
@@ -243,6 +246,13 @@ class Soccer(Table):
         those = (self._robots * worlds[:, None] + rows.T)[told]
         answer.add_batch(those, wire.Outcomes(rewards, observations, terminated, truncated, columns))
         self._asking.flat[those] = self._starting.flat[those] = False
+
+    def _options(self, worlds: np.ndarray, games: np.recarray, memory: mind.Memory, now: mind.Now) -> np.ndarray:
+        """The robots' choices, of which training takes some away."""
+        walk, line_up, passes = np.moveaxis(conduct.options(memory, now) > 0, -1, 0)
+        must = self._direct[worlds] & _chases(games)
+        walk, line_up = walk & ~(must & (line_up | passes)), line_up & np.where(must, ~passes, self._aided[worlds])
+        return np.stack([walk, line_up, passes], -1)
 
     def remembered(self, memory: mind.Memory, sight: mind.Sight, now: mind.Now) -> mind.Memory:
         rows, used = np.arange(self._robots)[:, None], self._slots >= 0
@@ -275,20 +285,27 @@ class Soccer(Table):
         return np.concatenate([*parts, np.stack(rest, axis=2)], axis=2)
 
 
+def _least(values: np.ndarray) -> np.ndarray:
+    """Who has the least in each team."""
+    by_team = values.reshape(len(values), 2, -1)
+    return (by_team == by_team.min(2, keepdims=True)).reshape(values.shape)
+
+
+def _chases(games: np.recarray) -> np.ndarray:
+    """Each team's nearest robot that stands, if it may play the ball."""
+    nearest = _least(np.abs(games.ball[:, None] - games.place) + 99 * games.down)
+    return nearest & (games.restart_side[:, None] != -rules.sides(games))
+
+
 def _posts(games: np.recarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each robot is of use, and how near to that is near enough.
 
-    A team's nearest is wanted at the ball, if it may play that. Of the others, the hindmost is wanted where a long pass
-    of the other team would stop, and the rest where one of their own would.
+    One is wanted at the ball. Of the others, the hindmost is wanted where a long pass of the other team would stop, and
+    the rest where one of their own would.
     """
-
-    def least(values: np.ndarray) -> np.ndarray:
-        by_team = values.reshape(len(games), 2, -1)
-        return (by_team == by_team.min(2, keepdims=True)).reshape(values.shape)
-
     ball, goals = games.ball[:, None], games.scale[:, None] * rules.GOAL_LINE * rules.sides(games)
-    chases = least(np.abs(ball - games.place) + 99 * games.down) & (games.restart_side[:, None] != -rules.sides(games))
-    way = np.where(least(np.abs(games.place + goals) + 999 * chases), -goals, goals) - ball
+    chases = _chases(games)
+    way = np.where(_least(np.abs(games.place + goals) + 999 * chases), -goals, goals) - ball
     return ball + ~chases * way * np.minimum(LONG_PASS / (np.abs(way) + 1e-9), 0.75), ~chases * LEEWAY
 
 
