@@ -203,17 +203,20 @@ def test_lining_up_leads_to_a_shot_on_the_draft():
     assert scored.sum() >= 17
 
 
-@pytest.mark.parametrize(("progress", "least", "most"), [(0.2, 0, 0), (0.55, 0.35, 0.65), (1, 1, 1)])
-def test_lining_up_comes_in_team_by_team(progress, least, most, monkeypatch):
-    monkeypatch.setattr(conduct, "options", lambda _, now: np.ones((*now.x.shape[:2], 3)))
-    table, told = Soccer(100, (), True, players=2, physics="draft"), []
+@pytest.mark.parametrize(("progress", "aided", "direct"), [(0.2, 0, 0.35), (0.55, 0.5, 0.35), (1, 1, 0)])
+def test_training_takes_choices_from_some_teams(progress, aided, direct, monkeypatch):
+    """Every robot is told that it could walk or line up."""
+    monkeypatch.setattr(conduct, "options", lambda _, now: np.ones(now.x.shape) * [1, 1, 0])
+    table = Soccer(400, (), True, players=2, physics="draft")
     table._seed(0)
     table.set_progress(progress)
-    table._begin(np.arange(100), types.SimpleNamespace(add_batch=lambda *batch: told.extend(batch)))
-    seats, outcomes = told
-    allowed = outcomes.info["action_mask"][:, conduct.LINE_UP]
-    assert least <= allowed.mean() <= most
-    assert (np.diff(allowed)[np.diff(seats // 2) == 0] == 0).all()
+    table._begin(worlds := np.arange(400), types.SimpleNamespace(add_batch=lambda *_: None))
+    table.games.restart_side = 0
+    masks = table._options(worlds, table.games, table.memory, table.now(table.games))
+    home, away = np.split(masks, 2, axis=1)
+    assert masks.any(2).all() and home[..., conduct.WALK].all() and (home[:, 0] == home[:, 1]).all()
+    assert home[..., conduct.LINE_UP].mean() == pytest.approx(aided, abs=0.08 * (0 < aided < 1))
+    assert (~away[..., conduct.WALK]).sum(1).mean() == pytest.approx(direct, abs=direct / 4)
 
 
 def test_a_robot_pays_for_losing_sight_of_the_ball():
