@@ -32,6 +32,7 @@ engine, parameters, statistics = EngineConfigurationChannel(), EnvironmentParame
 engine.set_configuration_parameters(time_scale=7)
 parameters.set_float_parameter("gravity", 2.5)
 env = UnityEnvironment(path, base_port=int(port), additional_args=args, side_channels=[engine, parameters, statistics])
+sys.excepthook = lambda *error: (sys.__excepthook__(*error), env.close())  # or it would wait for the game for ever
 env.reset()
 ((name, spec),) = env.behavior_specs.items()
 seen = []
