@@ -158,18 +158,51 @@ def test_players_who_would_rush_at_the_ball_keep_the_rules_of_a_kick_off(obeys, 
     assert (penalties == 0) == obeys
 
 
+def allowed_pace(place, ball, opponent, restart=0):
+    """What the guard leaves of 1 m/s, for a robot that faces the ball."""
+    pose = place.real, place.imag, np.angle(ball - place)
+    now = mind.Now(*np.reshape([*pose, 0, 0, 1, restart, 0, 0, 27.5, 18, 5.5], (-1, 1, 1)))
+    places, seen = np.array([[ball, 0, 0, 0, opponent, 0, 0]]), np.array([[1.0, 0, 0, 0, 1, 0, 0]])
+    memory = mind.Memory(*(np.zeros((1, width)) for width in mind.Memory.widths(3)))
+    memory = mind.remember(memory, mind.Sight(places.real, places.imag, seen, seen), now)
+    return conduct.obey(conduct.Orders(np.array([[1.0, 0, 0]]), np.zeros((1, 3))), memory, now).walk[0, 0]
+
+
 @pytest.mark.parametrize(
     ("ball", "opponent", "stops"),
     [(5 + 5j, 6 + 5j, False), (5 + 16j, 6 + 16j, True), (5 + 16j, 15, False), (25, 26, True), (25, 15, False)],
 )
 def test_a_player_keeps_from_a_tackle_that_could_have_it_removed(ball, opponent, stops):
     """It runs at the ball from 2 m. Were that knocked out of play, the referee would find it too near."""
-    now = mind.Now(*np.reshape([ball.real - 2, ball.imag, 0, 0, 0, 1, 0, 0, 0, 27.5, 18, 5.5], (-1, 1, 1)))
-    places, seen = np.array([[ball, 0, 0, 0, opponent, 0, 0]]), np.array([[1.0, 0, 0, 0, 1, 0, 0]])
-    memory = mind.Memory(*(np.zeros((1, width)) for width in mind.Memory.widths(3)))
-    memory = mind.remember(memory, mind.Sight(places.real, places.imag, seen, seen), now)
-    forward = conduct.obey(conduct.Orders(np.array([[1.0, 0, 0]]), np.zeros((1, 3))), memory, now).walk[0, 0]
+    forward = allowed_pace(ball - 2, ball, opponent)
     assert forward < 0 if stops else forward == pytest.approx(1)
+
+
+@pytest.mark.parametrize("wing", [1, -1])
+@pytest.mark.parametrize(
+    ("across", "way", "brakes"), [(11, 1j, True), (11, 1, False), (11, -1j, False), (9, 1j, False)]
+)
+def test_a_player_does_not_dribble_at_a_side_line_that_it_would_be_too_near(across, way, brakes, wing):
+    ball, way = 5 + 1j * wing * across, complex(way.real, wing * way.imag)
+    assert allowed_pace(ball - 0.7 * way, ball, -20) == pytest.approx(0.1 if brakes else 1, abs=0.02)
+
+
+@pytest.mark.parametrize(("restart", "pushes"), [(1, False), (0, True)])
+def test_a_player_does_not_push_an_opponent_into_the_circle_of_a_restart(restart, pushes):
+    assert (allowed_pace(-7 + 0j, 0j, -6.3, restart) > 0) == pushes
+
+
+@pytest.mark.parametrize("scale", [0.4, 1])
+def test_a_set_piece_starts_on_a_side_line_with_nobody_in_a_forbidden_place(scale):
+    games, rng = rules.new_games(500, 6), np.random.default_rng(0)
+    games.playing, games.scale = True, scale
+    for number, each in enumerate(games):
+        rules.set_piece(each, (1, -1)[number % 2], rng)
+    assert np.abs(games.ball.imag) == pytest.approx(scale * rules.SIDE_LINE, abs=0.05)
+    assert (games.restart_side * games.ball.real > 0.99 * scale * rules.GOAL_LINE).mean() == pytest.approx(
+        0.33, abs=0.06
+    )
+    assert not rules.referee(games, games.ball.copy()).penalised.any() and (games.restart == FREE_KICK).all()
 
 
 def test_who_took_a_restart_is_barred_until_it_sees_another_robot_speed_the_ball_up():

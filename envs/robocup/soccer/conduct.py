@@ -27,8 +27,9 @@ from ppomux.envs.robocup.tasks.passing import LENGTHS, MOST
 
 WIDEST_AIM, AIM_OFFSET = MOST[4], 0.8  # radians: from the heading, and the most by which the policy changes an aim
 BRAKING = 0.7  # the m/s at which it may near a forbidden place, for each metre that is left
-ELBOW_ROOM = 1.0  # metres to keep from a teammate
-TACKLE_ROOM, AT_THE_TOES, FAR = 3.0, 0.35, 99.0  # metres from the ball
+ELBOW_ROOM = 1.0  # metres to keep from a teammate, and from an opponent whom a push could have removed
+DRIBBLE = 2.5  # metres that a running robot follows a ball which it has just knocked away
+TACKLE_ROOM, AT_THE_TOES, FAR = 3.0, 0.55, 99.0  # metres from the ball
 SHOT = 17.0  # metres that the longest pass can be trusted to roll
 LOST = 0.2  # the freshness of a ball that it has not seen for three seconds
 APPROACH = 5.0  # metres from the ball, within which it can choose to line up behind that
@@ -85,13 +86,17 @@ def _line_up(forward: Any, left: Any, aim: Any) -> Any:
 def obey(orders: Orders, memory: Memory, now: Now) -> Orders:
     """Keep to what the skills can do, and out of the circles that the referee and the teammates claim."""
     ball_x, ball_y, goal, nowhere = memory.x[..., :1], memory.y[..., :1], now.side * now.goal_line, 0 * now.x
-    x, y, _, _, fresh, _ = (part[..., :MATES] for part in nearest(memory, now))
+    x, y, _, _, fresh, _ = nearest(memory, now)
+    opponent = x[..., MATES : MATES + 1], y[..., MATES : MATES + 1], ELBOW_ROOM
+    pushes = (now.restart > 0) & (fresh[..., MATES : MATES + 1] > 0.4)
+    x, y, fresh = (part[..., :MATES] for part in (x, y, fresh))
     theirs, to_ball = now.restart < 0, np.hypot(ball_x - now.x, ball_y - now.y)
     rival = np.where(fresh > 0.2, np.hypot(x - ball_x, y - ball_y), FAR).min(-1, keepdims=True)
     takes_it = ~theirs & (to_ball < np.minimum(rival, 2.5))
     defenders = (1.0 * ((fresh > 0.05) & (np.hypot(x + goal, y) < now.circle + 1))).sum(-1, keepdims=True)
     circles = [  # each is its centre, its radius, and where it holds
         *((x[..., n : n + 1], y[..., n : n + 1], ELBOW_ROOM, fresh[..., n : n + 1] > 0.4) for n in range(MATES)),
+        (*opponent, pushes),
         (ball_x, ball_y, TACKLE_ROOM + 1.5, memory.barred > 0),  # so far that no opponent gives way to it
         (ball_x, ball_y, AT_THE_TOES, now.restart > 0),  # a dribble would be a second touch
         (-goal, nowhere, 1.2 * now.circle, defenders > 1),  # a third robot may not enter its own goal area
@@ -158,8 +163,11 @@ def _ball_beside_a_line(memory: Memory, now: Now) -> tuple[Any, ...]:
     x, y = memory.x[..., :1], memory.y[..., :1]
     near = np.minimum(now.goal_line - now.side * x, now.side_line - np.abs(y)) < now.circle
     opponent = _nearest_opponent(memory, (memory.fresh > 0.5) & (memory.lying == 0))
-    second = opponent < np.minimum(np.hypot(now.x - x, now.y - y), TACKLE_ROOM + 1)
-    return x, y, np.where(second, TACKLE_ROOM, AT_THE_TOES), near
+    distance = np.hypot(now.x - x, now.y - y) + 1e-6
+    second = near & (opponent < np.minimum(distance, TACKLE_ROOM + 1))
+    outwards = (np.abs(y) - np.where(y > 0, now.y, -now.y)) / distance  # 1 if a dribble would go straight at that line
+    dribbles_there = now.side_line - np.abs(y) < now.circle + DRIBBLE * outwards
+    return x, y, np.where(second, TACKLE_ROOM, AT_THE_TOES), near | dribbles_there
 
 
 def _nearest_opponent(memory: Memory, counts: Any) -> Any:

@@ -72,6 +72,18 @@ def scatter(game: Any, spread: float, rng: np.random.Generator) -> None:
     _start(game, ball, places, np.angle(ball - places) + rng.normal(0, 1, robots))
 
 
+def set_piece(game: Any, side: int, rng: np.random.Generator) -> None:
+    """Start one game with a kick-in or a corner. The other team stands where it may."""
+    its, corner = sides(game), game.scale * np.array([GOAL_LINE, SIDE_LINE])
+    wing = rng.choice([-1, 1])
+    ball = complex(side * min(rng.uniform(-1, 2), 1) * corner[0], wing * corner[1])
+    away = (its != side) * (game.scale * CIRCLE + 2) + 1 + rng.uniform(0, game.scale * 12, len(its))
+    places = ball + away * np.exp(-1j * wing * rng.uniform(0.8, np.pi - 0.8, len(its)))
+    places = np.where(np.abs(places.real) > corner[0], 2 * ball.real - places.conj(), places)
+    _start(game, ball, places, np.angle(ball - places))
+    _award(game, FREE_KICK, side, ball)
+
+
 def _start(game: Any, ball: complex, places: np.ndarray, headings: np.ndarray) -> None:
     for robot in range(1, len(places)):  # no two may stand in each other
         while np.abs(places[:robot] - places[robot]).min() < 0.8:

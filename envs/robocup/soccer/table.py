@@ -48,7 +48,8 @@ WEIGHTS = {
 class Soccer(Table):
     """A game ends with its first goal. The home seats play towards +x, and take the kick-off in every second game.
 
-    In training most games start in open play, some with fewer players, and the early ones on a small field.
+    In training most games start elsewhere than at a kick-off, some with fewer players, and the early ones on a small
+    field.
     """
 
     def __init__(
@@ -159,8 +160,11 @@ class Soccer(Table):
             self._aided[world] = np.repeat(rng.uniform(*AIDED, 2) < self._progress, players)
             self._direct[world] = (self._sides < 0) & (training and rng.random() < DIRECT)
             game.scale = min(1, rng.uniform(0.4, 0.8) + 2 * self._progress)
-            if training and rng.random() < 0.75:
-                rules.scatter(game, 1.5 + min(10 * self._progress, 3), rng)
+            if training and (draw := rng.random()) < 0.8:
+                if draw < 0.15:  # play itself gives too few of these to learn them from
+                    rules.set_piece(game, rng.choice([-1, 1]), rng)
+                else:
+                    rules.scatter(game, 1.5 + min(10 * self._progress, 3), rng)
             else:
                 rules.kick_off(game, (1, -1)[(options or {}).get(SIDE, world + self._played[world]) % 2], rng)
         games = self.games[worlds]
